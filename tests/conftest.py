@@ -1,0 +1,103 @@
+import os
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import slurm_cluster
+import torch
+from harness import LAUNCHER_VARIABLES, Launcher
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        need_gpus(*marker.args)
+
+
+def need_gpus(count=1):
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} GPU(s), and this machine has {torch.cuda.device_count()}")
+
+
+class Hardware(NamedTuple):
+    device: str
+
+    @property
+    def flag(self):
+        return f"--device={self.device}"
+
+    @property
+    def backend(self):
+        return "nccl" if self.device == "cuda" else "gloo"
+
+    def exactly(self, ranks):
+        if self.device == "cuda":
+            need_gpus(ranks)
+        return ranks
+
+    def up_to(self, ranks):
+        """With one GPU, the NCCL path still runs, at world size 1."""
+        return min(ranks, torch.cuda.device_count()) if self.device == "cuda" else ranks
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hardware(request):
+    return Hardware(request.param)
+
+
+@pytest.fixture
+def launch(tmp_path):
+    launcher = Launcher(tmp_path)
+    yield launcher
+    launcher.close()
+
+
+@pytest.fixture(autouse=True)
+def outside_any_job():
+    """The suite may itself run under Slurm, and some code under test writes to the environment."""
+    before = dict(os.environ)
+    for key in before:
+        if key.startswith(LAUNCHER_VARIABLES):
+            del os.environ[key]
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def fake_gpus(monkeypatch):
+    """Pretend that there are GPUs to count. That tests our arithmetic, and is no GPU test."""
+
+    def pretend(count):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+
+    return pretend
+
+
+@pytest.fixture
+def group_of_one():
+    """A real process group inside pytest, for checks that need no second rank."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if not slurm_cluster.INSTALLED:
+        (pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip)("needs: apt-get install slurm-wlm munge")
+    with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as folder:  # short, since it holds Unix sockets
+        cluster = slurm_cluster.Cluster(Path(folder))
+        try:
+            cluster.start()
+            yield cluster
+        finally:
+            cluster.stop()
+
+
+@pytest.fixture
+def sbatch(cluster, tmp_path):
+    yield lambda *args, env=None: slurm_cluster.Job(cluster, tmp_path, *args, env=env)
+    cluster.cancel_all()

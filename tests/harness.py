@@ -1,0 +1,165 @@
+"""Start the scripts as a user would, watch their processes, and leave none behind. Needs Linux's /proc."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TRAIN, INFER, COMPILE = (ROOT / f"{name}.py" for name in ("ddp_mnist", "multi_gpu_inference", "compile_cache_share"))
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+LAUNCHER_VARIABLES = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "RANK", "WORLD_")
+# A guard against hangs, far above any honest run. No test measures speed.
+PATIENCE = 300
+
+
+def clean_env():
+    env = {key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)}
+    return env | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "no_proxy": "*"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, timeout=PATIENCE, explain=str):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {timeout} s\n{explain()}"
+        time.sleep(0.05)
+    return value
+
+
+def records(text, start):
+    """The key=value pairs of each line that starts with `start`."""
+    lines = [line for line in text.splitlines() if line.startswith(start)]
+    return [dict(word.split("=", 1) for word in line.split() if "=" in word) for line in lines]
+
+
+def edited_copy(script, folder, *edits):
+    """A user's copy of a script: later definitions replace the script's own."""
+    guard = 'if __name__ == "__main__":'
+    path = folder / f"copy_{uuid.uuid4().hex[:6]}.py"
+    path.write_text(script.read_text().replace(guard, "\n".join([*map(textwrap.dedent, edits), guard])))
+    return path
+
+
+class Run:
+    """One command, and every process that descends from it."""
+
+    def __init__(self, command, folder, env=None):
+        self.tag = uuid.uuid4().hex
+        self.logs = [folder / f".{self.tag}.{stream}" for stream in ("out", "err")]
+        env = clean_env() | {"TEST_RUN_TAG": self.tag} | {key: str(value) for key, value in (env or {}).items()}
+        with self.logs[0].open("w") as out, self.logs[1].open("w") as err:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+            self.process = subprocess.Popen(list(map(str, command)), cwd=folder, env=env, process_group=0, **streams)
+        self.pid = self.process.pid
+
+    @property
+    def out(self):
+        return self.logs[0].read_text()
+
+    @property
+    def err(self):
+        return self.logs[1].read_text()
+
+    @property
+    def done(self):
+        last = self.out.splitlines()[-1]
+        assert last.startswith("done"), self
+        return records(last, "done")[0]
+
+    def __repr__(self):
+        return f"{self.process.args} -> {self.process.poll()}\n{self.out}\n{self.err[-6000:]}"
+
+    def family(self):
+        """The live processes of this run. The tag finds orphans too, and nothing that we didn't start."""
+        pids = []
+        for environ in Path("/proc").glob("[0-9]*/environ"):
+            with suppress(OSError):
+                if self.tag.encode() in environ.read_bytes():
+                    pids.append(int(environ.parent.name))
+        return pids
+
+    def signal_all(self, signum):
+        for pid in self.family():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signum)
+
+    def until(self, condition):
+        wait_until(lambda: condition() or self.process.poll() is not None, explain=self.__repr__)
+        assert condition(), self
+        return self
+
+    def ends(self, within=PATIENCE):
+        """The exit code, once every process is gone."""
+        wait_until(lambda: self.process.poll() is not None, within, self.__repr__)
+        wait_until(lambda: not self.family(), 15, lambda: f"orphans: {self.family()}\n{self}")
+        return self.process.returncode
+
+    def succeeds(self, within=PATIENCE):
+        assert self.ends(within) == 0, self
+        return self
+
+    def fails(self, *phrases, within=PATIENCE):
+        assert self.ends(within) != 0, self
+        assert all(phrase in self.err for phrase in phrases), self
+        return self
+
+    def refuses(self, *phrases, within=PATIENCE):
+        """A user's mistake gets a message, not a traceback."""
+        assert "Traceback" not in self.fails(*phrases, within=within).err, self
+        return self
+
+    def close(self):
+        wait_until(lambda: self.signal_all(signal.SIGKILL) or not self.family(), 30)
+        self.process.wait(30)
+
+
+class Launcher:
+    def __init__(self, folder):
+        self.folder, self.runs = folder, []
+
+    def start(self, *command, env=None):
+        self.runs.append(Run(command, self.folder, env))
+        return self.runs[-1]
+
+    def python(self, *args, env=None):
+        return self.start(sys.executable, *args, env=env)
+
+    def spawn(self, count, *args, env=None):
+        return self.python(*args, "--nprocs", count, env=env)
+
+    def torchrun(self, count, *args, env=None):
+        return self.start(*TORCHRUN, f"--nproc_per_node={count}", f"--master_port={free_port()}", *args, env=env)
+
+    def nodes(self, per_node, args_by_node, envs=(None, None)):
+        """One torchrun agent for each node."""
+        meet = ["--master_addr=127.0.0.1", f"--master_port={free_port()}", f"--nnodes={len(args_by_node)}"]
+        return [
+            self.start(*TORCHRUN, *meet, f"--node_rank={node}", f"--nproc_per_node={per_node}", *args, env=envs[node])
+            for node, args in enumerate(args_by_node)
+        ]
+
+    def ranks(self, count, *args, only=None, env=None):
+        """Ranks with no launcher to end them, so each must end by itself. {rank} in an argument is filled in."""
+        job = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        return [
+            self.python(
+                *(str(arg).replace("{rank}", str(rank)) for arg in args),
+                env=job | {"RANK": rank, "LOCAL_RANK": rank} | (env or {}),
+            )
+            for rank in only or range(count)
+        ]
+
+    def close(self):
+        for run in self.runs:
+            run.close()

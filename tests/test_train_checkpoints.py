@@ -1,0 +1,205 @@
+"""Training resumes exactly, and never trains on from a checkpoint that doesn't fit."""
+
+import os
+import signal
+from argparse import Namespace
+
+import pytest
+import torch
+from harness import TRAIN, edited_copy, records
+from PIL import Image
+from training import DETERMINISTIC, SYNTHETIC, assert_same_weights, at_step, checkpoint
+
+import ddp_mnist
+
+KILLED_IN_THIRD_SAVE = """
+    import pathlib
+    real_open, saves = pathlib.Path.open, []
+
+    def dying_open(path, mode="r", *args, **kwargs):
+        file = real_open(path, mode, *args, **kwargs)
+        if mode == "wb" and "probe" not in path.name:
+            saves.append(path)
+            if len(saves) == 3:
+                os.write(file.fileno(), b"the first half")
+                os.kill(os.getpid(), signal.SIGKILL)
+        return file
+
+    pathlib.Path.open = dying_open
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 3])
+def test_resume_after_kill_gives_the_weights_of_an_uninterrupted_run(launch, tmp_path, hardware, count):
+    count = hardware.up_to(2) if count == 2 else hardware.exactly(3)
+    args = [SYNTHETIC, hardware.flag, "--epochs=2", "--checkpoint-every=7"]
+    script = edited_copy(TRAIN, tmp_path, DETERMINISTIC)
+    for run in launch.ranks(count, script, *args, "--checkpoint=whole"):
+        run.succeeds()
+    dies = edited_copy(TRAIN, tmp_path, DETERMINISTIC, KILLED_IN_THIRD_SAVE)
+    for run in launch.ranks(count, dies, *args, "--checkpoint=new folder/c"):
+        run.fails()
+    assert checkpoint(tmp_path / "new folder/c")["step"] == 14
+    assert "resume step=14" in launch.spawn(count, script, *args, "--checkpoint=new folder/c").succeeds().out
+    assert_same_weights(tmp_path / "new folder/c", tmp_path / "whole")
+    assert os.listdir(tmp_path / "new folder") == ["c"]
+
+
+USERS_COPY = """
+    from torchvision import datasets, transforms
+
+    def load_datasets(args):
+        lazy = transforms.Compose([transforms.Grayscale(), transforms.ToTensor(), lambda image: image - 0.5])
+        return datasets.ImageFolder("train", lazy), datasets.ImageFolder("test", lazy)
+
+    class LoggedDropout(nn.Dropout):
+        def forward(self, x):
+            mask = super().forward(torch.ones_like(x))
+            if self.training:
+                with open(f"masks{dist.get_rank()}", "a") as log:
+                    print(mask[0].tolist(), file=log)
+            return x * mask
+
+    def build_model():
+        features = [nn.Conv2d(1, 4, 5, 3), nn.BatchNorm2d(4, momentum=0.9), nn.ReLU(), nn.Flatten()]
+        return nn.Sequential(*features, LoggedDropout(), nn.Linear(256, 10))
+"""
+
+
+@pytest.mark.slow
+def test_a_copy_with_image_folder_dropout_and_batchnorm_survives_sigterm_to_all(launch, tmp_path, hardware):
+    for seed, (split, count) in enumerate([("train", 64), ("test", 301)]):
+        digits = ddp_mnist.draw_digits(count, seed)
+        for index, (image, label) in enumerate(zip(digits.images, digits.labels, strict=True)):
+            (folder := tmp_path / split / str(int(label))).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image[0].numpy()).save(folder / f"{index}.png")
+    count, args = hardware.up_to(2), [hardware.flag, "--workers=2", "--batch-size=8", "--epochs=3"]
+    script = edited_copy(TRAIN, tmp_path, DETERMINISTIC, USERS_COPY)
+    whole, *_ = [run.succeeds() for run in launch.ranks(count, script, *args, "--checkpoint=whole")]
+    masks = [path.read_text().splitlines()[1:] for path in tmp_path.glob("masks*")]
+    assert len({mask for of_rank in masks for mask in of_rank}) == count * 24
+
+    pause = at_step(10, 0, "Path('paused').touch(); time.sleep(2)")
+    ranks = launch.ranks(count, edited_copy(TRAIN, tmp_path, DETERMINISTIC, USERS_COPY, pause), *args, "--checkpoint=c")
+    ranks[0].until((tmp_path / "paused").exists)
+    for run in ranks:
+        assert len(run.family()) == 3
+        run.signal_all(signal.SIGTERM)
+    for run in ranks:
+        run.refuses(within=25)
+    assert 10 <= checkpoint(tmp_path / "c")["step"] < 24
+    for run in launch.ranks(count, script, *args, "--checkpoint=c"):
+        run.succeeds()
+    assert_same_weights(tmp_path / "c", tmp_path / "whole")
+
+    copy = {"__name__": "copy"}
+    exec(script.read_text().replace('Folder("', f'Folder("{tmp_path}/'), copy)
+    model = copy["build_model"]().eval()
+    model.load_state_dict(checkpoint(tmp_path / "whole")["model"])
+    correct = sum(int(model(image[None]).argmax()) == label for image, label in copy["load_datasets"](None)[1])
+    assert (whole.done["dataset"], whole.done["test_samples"]) == ("ImageFolder", "301")
+    assert whole.done["test_accuracy"] == f"{correct / 301:.4f}"
+
+
+@pytest.fixture
+def train(group_of_one, tmp_path):
+    """Train for two steps in this process, with tmp_path/c as the checkpoint."""
+
+    def train(model=None, dataset=None, **changes):
+        args = {"batch_size": 8, "epochs": 1, "lr": 0.01, "seed": 0, "workers": 0, "compile": False, "bf16": False}
+        args |= {"checkpoint": tmp_path / "c", "checkpoint_every": 100} | changes
+        model, dataset = model or ddp_mnist.build_model(), dataset or ddp_mnist.draw_digits(16, 0)
+        return ddp_mnist.train(model, dataset, ddp_mnist.Job(), torch.device("cpu"), Namespace(**args))
+
+    yield train
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def assert_refused(train, path, cause, **changes):
+    before = path.read_bytes()
+    with pytest.raises(ddp_mnist.Stop, match=f"cannot resume from {path}.*{cause}"):
+        train(**changes)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"seed": 1}, "seed=0, not 1"),
+        ({"batch_size": 4}, "batch_size=8, not 4"),
+        ({"epochs": 2}, "epochs=1, not 2"),
+        ({"lr": 0.1}, "lr=0.01, not 0.1"),
+        ({"dataset": ddp_mnist.draw_digits(17, 0)}, "samples=16, not 17"),
+        ({"dataset": list(ddp_mnist.draw_digits(16, 0))}, "dataset=synthetic, not list"),
+        ({"model": torch.nn.Linear(1, 1)}, "state_dict"),
+    ],
+)
+def test_a_checkpoint_of_another_run_is_refused_and_left_untouched(train, tmp_path, changes, cause):
+    train()
+    assert_refused(train, tmp_path / "c", cause, **changes)
+
+
+@pytest.mark.parametrize("damage", ["empty", "truncated", "one bit", "bare state dict", "future format"])
+def test_a_corrupt_checkpoint_is_refused_and_left_untouched(train, tmp_path, damage):
+    train()
+    data = bytearray((path := tmp_path / "c").read_bytes())
+    if damage == "bare state dict":
+        torch.save(checkpoint(path)["model"], path)
+    elif damage == "future format":
+        torch.save(checkpoint(path) | {"format": 2}, path)
+    else:
+        data[len(data) // 2] ^= 1
+        path.write_bytes({"empty": b"", "truncated": data[:1000], "one bit": data}[damage])
+    cause = {"one bit": "corrupt", "bare state dict": "format", "future format": "format 2"}
+    assert_refused(train, path, cause.get(damage, "not a zip"))
+
+
+def test_a_finished_checkpoint_is_only_evaluated(train, tmp_path):
+    train()
+    before = (tmp_path / "c").read_bytes()
+    model = ddp_mnist.build_model()
+    assert train(model) == (2, 0)
+    torch.testing.assert_close(model.state_dict(), checkpoint(tmp_path / "c")["model"], rtol=0, atol=0)
+    assert (tmp_path / "c").read_bytes() == before
+
+
+def test_an_unwritable_path_fails_before_training(train, tmp_path):
+    (tmp_path / "file").touch()
+    model = ddp_mnist.build_model()
+    model.register_forward_hook(lambda *_: pytest.fail("training began"))
+    with pytest.raises(ddp_mnist.Stop, match="cannot write"):
+        train(model, checkpoint=tmp_path / "file" / "c")
+
+
+def test_a_batch_larger_than_the_training_set_is_refused(train):
+    with pytest.raises(ddp_mnist.Stop, match="17 is more than the 16"):
+        train(batch_size=17)
+
+
+def test_a_last_step_that_ruins_the_weights_is_not_saved(train, tmp_path):
+    model = ddp_mnist.build_model()
+    model[0].weight.register_hook(lambda grad: grad * float("nan"))  # the only loss is still finite
+    with pytest.raises(ddp_mnist.Stop, match="not finite"):
+        train(model, batch_size=16)
+    assert not (tmp_path / "c").exists()
+
+
+@pytest.mark.slow
+def test_ranks_that_see_different_checkpoints_refuse_to_train(launch, tmp_path, hardware, train):
+    train(dataset=ddp_mnist.draw_digits(2560, 0), batch_size=128, checkpoint=tmp_path / "c1")
+    first, second = launch.ranks(hardware.exactly(2), TRAIN, SYNTHETIC, hardware.flag, "--checkpoint=c{rank}")
+    first.refuses("different checkpoints", within=60)
+    second.refuses()
+    assert not (tmp_path / "c0").exists()
+
+
+@pytest.mark.slow
+def test_a_non_finite_loss_fails_the_run_and_keeps_the_good_checkpoint(launch, tmp_path, hardware):
+    count = hardware.up_to(2)
+    poison = at_step(8, count - 1, "optimizer.param_groups[0]['params'][0].data.fill_(math.nan)")
+    args = [SYNTHETIC, hardware.flag, "--checkpoint=c", "--checkpoint-every=5"]
+    run = launch.spawn(count, edited_copy(TRAIN, tmp_path, poison), *args).refuses("not finite")
+    assert not records(run.out, "done")
+    saved = checkpoint(tmp_path / "c")
+    assert saved["step"] == 5 and all(weight.isfinite().all() for weight in saved["model"].values())

@@ -1,0 +1,149 @@
+"""Training gives the right answer, whatever launches it and on however many ranks."""
+
+import os
+import random
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import TRAIN, edited_copy, records
+from training import NO_MIRRORS, SYNTHETIC, at_step, checkpoint
+
+import ddp_mnist
+
+FLOAT64 = "torch.set_default_dtype(torch.float64)"
+
+BATCH = 127  # 20 steps, and no rank count from 2 to 4 divides it
+
+
+@pytest.fixture(scope="module")
+def plain_loop():
+    """The same training with no DDP, no loader and torch's own scheduler."""
+    torch.set_default_dtype(torch.float64)
+    try:
+        train_set, test_set = ddp_mnist.load_datasets(Namespace(dataset="synthetic"))
+        ddp_mnist.seed_everything(torch.device("cpu"), 0)
+        model = ddp_mnist.build_model()
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01, betas=(0.8, 0.95))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / 2, (20 - done) / 18, 1))
+        losses = []
+        for batch in np.random.RandomState([0, 0]).permutation(2560)[: 20 * BATCH].reshape(20, BATCH):
+            inputs, labels = map(torch.stack, zip(*(train_set[int(index)] for index in batch), strict=True))
+            loss = F.cross_entropy(model(inputs), labels, label_smoothing=0.2)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+            losses.append(loss.item())
+        correct = sum(int(model(image[None]).argmax() == label) for image, label in test_set)
+        return Namespace(weights=model.state_dict(), loss=np.mean(losses), accuracy=correct / 1000)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "count"),
+    [("spawn", 1), ("torchrun", 2), ("spawn", 3), pytest.param("nodes", 4, marks=pytest.mark.slow)],
+)
+def test_weights_loss_and_accuracy_are_those_of_a_plain_loop(launch, tmp_path, hardware, plain_loop, launcher, count):
+    hardware.exactly(count)
+    args = [edited_copy(TRAIN, tmp_path, FLOAT64), SYNTHETIC, hardware.flag, f"--batch-size={BATCH}", "--checkpoint=c"]
+    if launcher == "nodes":
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")
+        run, other = launch.nodes(2, [args, args], [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[i::2])} for i in (0, 1)])
+        assert other.succeeds().out == ""
+    else:
+        run = getattr(launch, launcher)(count, *args)
+    run.succeeds()
+    name = launcher.replace("nodes", "torchrun")
+    assert f"start launcher={name} backend={hardware.backend} world_size={count} " in run.out
+    assert checkpoint(tmp_path / "c")["step"] == 20
+    torch.testing.assert_close(checkpoint(tmp_path / "c")["model"], plain_loop.weights, rtol=0, atol=1e-10)
+    assert float(records(run.out, "epoch=")[0]["loss"]) == pytest.approx(plain_loop.loss, abs=1e-6)
+    assert (run.done["dataset"], run.done["steps"], run.done["test_samples"]) == ("synthetic", "20", "1000")
+    assert float(run.done["test_accuracy"]) == plain_loop.accuracy > 0.9
+    assert "\r" not in run.err and "Warning" not in run.err
+
+
+@pytest.mark.slow
+def test_resuming_at_another_world_size_gives_the_same_weights(launch, tmp_path, hardware, plain_loop):
+    args = [SYNTHETIC, hardware.flag, f"--batch-size={BATCH}", "--checkpoint=c", "--checkpoint-every=7"]
+    dies = edited_copy(TRAIN, tmp_path, FLOAT64, at_step(9, 0, "os._exit(1)"))
+    for rank in launch.ranks(hardware.up_to(2), dies, *args):
+        rank.fails()
+    assert "resume step=7" in launch.ranks(1, edited_copy(TRAIN, tmp_path, FLOAT64), *args)[0].succeeds().out
+    torch.testing.assert_close(checkpoint(tmp_path / "c")["model"], plain_loop.weights, rtol=0, atol=1e-10)
+
+
+def test_each_epoch_has_a_new_order_without_repeats_and_equal_step_counts():
+    rng = random.Random(0)
+    for _ in range(100):
+        size = rng.randint(30, 200)
+        args = Namespace(seed=rng.randrange(1000), batch_size=rng.randint(1, 30))
+        world, per_epoch = rng.randint(1, args.batch_size), size // args.batch_size
+
+        def batches(world, first, size=size, args=args, per_epoch=per_epoch):
+            jobs = [ddp_mnist.Job(rank=rank, world_size=world) for rank in range(world)]
+            by_rank = [list(ddp_mnist.shards(size, range(first, 2 * per_epoch), job, args)) for job in jobs]
+            assert all(shard for shards in by_rank for shard in shards)
+            return [sorted(i for shard in step for i in shard) for step in zip(*by_rank, strict=True)]
+
+        steps, middle = batches(world, 0), rng.randrange(2 * per_epoch)
+        assert steps == batches(1, 0)
+        assert steps[middle:] == batches(world, middle)
+        assert steps[:per_epoch] != steps[per_epoch:] or size == args.batch_size
+        for epoch in steps[:per_epoch], steps[per_epoch:]:
+            assert len({index for batch in epoch for index in batch}) == per_epoch * args.batch_size
+
+
+@pytest.mark.slow
+def test_one_sample_per_rank_and_an_empty_test_shard_work(launch, tmp_path, hardware):
+    tiny = """
+    def load_datasets(args):
+        print("seeded", random.random(), np.random.rand(), torch.rand(1).item(), flush=True)
+        return torch.utils.data.random_split(draw_digits(12, seed=0), [10, 2])
+
+    def build_model():  # a buffer makes DDP's forward a collective
+        return nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(784, 10))
+
+    import atexit
+    atexit.register(lambda: print("threads:", *(path.read_text() for path in Path("/proc/self/task").glob("*/comm"))))
+    """
+    script = edited_copy(TRAIN, tmp_path, tiny)
+    ranks = [run.succeeds(90) for run in launch.ranks(hardware.exactly(3), script, hardware.flag, "--batch-size=3")]
+    (done,) = records(ranks[0].out, "done")
+    assert (done["dataset"], done["steps"], done["test_samples"]) == ("Subset", "3", "2")
+    (seeded,) = {line for run in ranks for line in run.out.splitlines() if line.startswith("seeded")}
+    assert all(seeded in run.out for run in ranks)
+    # gloo's threads can abort the process if they outlive the interpreter.
+    assert not any("gloo" in run.out.split("threads:")[1] for run in ranks)
+
+
+@pytest.mark.slow
+def test_compile_and_bf16_work_under_a_bare_torchrun(launch, tmp_path, hardware):
+    probe = """
+    class Probe(nn.Module):
+        def forward(self, logits):
+            assert torch.compiler.is_compiling() == self.training
+            assert (logits.dtype == torch.bfloat16) == self.training
+            return logits
+
+    def build_model():
+        return nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10), Probe())
+    """
+    args = [SYNTHETIC, hardware.flag, "--compile", "--bf16", "--epochs=5", "--checkpoint=c"]
+    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
+    run = launch.torchrun(hardware.up_to(2), edited_copy(TRAIN, tmp_path, probe), *args, env=env).succeeds()
+    assert float(run.done["test_accuracy"]) > 0.8
+    assert list(checkpoint(tmp_path / "c")["model"]) == ["1.weight", "1.bias", "3.weight", "3.bias"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("MNIST_DIR" not in os.environ, reason="set MNIST_DIR to a folder that holds MNIST/raw")
+def test_default_settings_reach_99_percent_on_mnist(launch, hardware):
+    args = [hardware.flag, "--data-dir", os.path.abspath(os.environ["MNIST_DIR"])]
+    run = launch.torchrun(hardware.up_to(2), edited_copy(TRAIN, launch.folder, NO_MIRRORS), *args).succeeds()
+    assert (run.done["dataset"], run.done["steps"], run.done["test_samples"]) == ("mnist", "468", "10000")
+    assert float(run.done["test_accuracy"]) >= 0.99
