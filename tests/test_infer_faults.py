@@ -1,0 +1,193 @@
+"""Any fault ends inference soon and non-zero, with every output whole or absent."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import INFER, edited_copy
+
+pytestmark = pytest.mark.slow
+SOON = 20
+ENDLESS = "--num-inputs=100000000"
+
+
+def in_forward(action):
+    """An edit that runs `action` in a worker's third batch."""
+    return f"""
+    calls = itertools.count(1)
+
+    def build_model():
+        def interfere(_, inputs):
+            a, b = inputs
+            if next(calls) == 3:
+                {action}
+
+        model = TemplateMatcher()
+        model.register_forward_pre_hook(interfere)
+        return model
+    """
+
+
+def assert_whole(folder):
+    paths = list(folder.glob("*.pt"))
+    assert all(torch.load(path).shape == (49, 49) for path in paths)
+    return len(paths)
+
+
+def test_a_worker_that_raises_fails_the_run_and_a_rerun_completes_it(launch, tmp_path, hardware):
+    script = edited_copy(INFER, tmp_path, in_forward("raise ValueError('a bug')"))
+    launch.python(script, hardware.flag, ENDLESS).fails("Traceback", "a bug", "The inputs were: image", within=60)
+    before = assert_whole(tmp_path / "outputs")
+    done = launch.python(INFER, hardware.flag).succeeds().done
+    assert (int(done["skipped"]), done["found"]) == (before, "200") and before >= 16
+
+
+@pytest.mark.parametrize(
+    ("target", "signum"),
+    [
+        ("worker", signal.SIGKILL),
+        ("worker", signal.SIGINT),
+        ("group", signal.SIGINT),
+        ("parent", signal.SIGTERM),
+        ("parent", signal.SIGKILL),
+    ],
+)
+def test_a_signal_ends_all_processes(launch, tmp_path, hardware, target, signum):
+    # mp.spawn's own safeguard against orphans is a SIGINT on Linux. Ours must not need it.
+    deaf = "signal.signal(signal.SIGINT, signal.SIG_IGN); " * (target == "parent")
+    script = edited_copy(INFER, tmp_path, in_forward(deaf + "Path(f'{os.getpid()}.pid').touch()"))
+    run = launch.spawn(2, script, hardware.flag, ENDLESS).until(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
+    os.kill({"worker": int(next(tmp_path.glob("*.pid")).stem), "group": -run.pid, "parent": run.pid}[target], signum)
+    run.refuses(within=SOON)
+    assert assert_whole(tmp_path / "outputs") >= 32
+
+
+def test_a_worker_killed_while_it_waits_for_a_slow_producer_is_noticed(launch, tmp_path, hardware):
+    slow = """
+    def planted(template, seed, index, fast=planted):
+        if index == 0:
+            time.sleep(8)
+            mp.active_children()[0].kill()  # by now it holds the queue's lock
+        time.sleep(0.1)
+        return fast(template, seed, index)
+    """
+    script = edited_copy(INFER, tmp_path, slow)
+    launch.spawn(1, script, hardware.flag, ENDLESS, "--batch-size=10000").refuses("SIGKILL", within=60)
+
+
+def test_workers_that_quit_with_exit_0_fail_the_run(launch, tmp_path, hardware):
+    script = edited_copy(INFER, tmp_path, in_forward("sys.exit(0)"))
+    launch.spawn(1, script, hardware.flag).refuses("exited before the work was done", within=60)
+
+
+def test_a_failing_producer_ends_the_workers(launch, tmp_path, hardware):
+    script = edited_copy(INFER, tmp_path, "planted = lambda b, seed, i: (torch.rand(64, 64), 1 // (100 - i))")
+    launch.python(script, hardware.flag).fails("ZeroDivisionError", within=60)
+    assert 0 < assert_whole(tmp_path / "outputs") < 100
+
+
+def test_a_worker_killed_while_writing_leaves_no_partial_output(launch, tmp_path, hardware):
+    # Past the size limit, the kernel kills the process in the middle of the write.
+    limit = "signal.signal(signal.SIGXFSZ, signal.SIG_DFL); resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))"
+    script = edited_copy(
+        INFER, tmp_path, "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))", in_forward(limit)
+    )
+    launch.spawn(1, script, hardware.flag).refuses("SIGXFSZ", within=60)
+    assert assert_whole(tmp_path / "outputs") == 16
+
+
+@pytest.mark.parametrize("write", ["b.mul_(2)", "b.data.mul_(2)"])
+def test_a_model_that_writes_to_b_fails_the_run_and_leaves_no_wrong_output(launch, tmp_path, write):
+    script = edited_copy(INFER, tmp_path, in_forward(write))
+    size = ENDLESS if write == "b.mul_(2)" else "--num-inputs=200"  # only the first can be seen as it happens
+    launch.spawn(2, script, "--device=cpu", size).refuses("wrote to b in place", within=60)
+    assert assert_whole(tmp_path / "outputs") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("write", "sound_outputs"), [("b.mul_(2)", 16), ("b.data.mul_(2)", 0)])
+def test_a_model_that_writes_to_b_on_the_gpu_fails_the_run(launch, tmp_path, write, sound_outputs):
+    script = edited_copy(INFER, tmp_path, in_forward(write))
+    launch.spawn(1, script, "--device=cuda").refuses("wrote to b in place")
+    assert assert_whole(tmp_path / "outputs") == sound_outputs
+
+
+@pytest.fixture
+def with_tmpfs(launch):
+    """Run Python with a small file system mounted where only this run sees it, and with 1,024 descriptors."""
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run([*unshare, "mount", "-t", "tmpfs", "none", launch.folder], timeout=30).returncode:
+        pytest.skip("needs mount namespaces")
+
+    def start(where, size, *args, after=":"):
+        shell = f'mount -t tmpfs -o size={size} none {where} && ulimit -n 1024 && "$@"; code=$?; {after}; exit $code'
+        return launch.start(*unshare, "sh", "-c", shell, "sh", sys.executable, *args)
+
+    return start
+
+
+def test_a_full_disk_fails_the_run_and_leaves_whole_files(with_tmpfs, tmp_path, hardware):
+    (tmp_path / "outputs").mkdir()
+    with_tmpfs("outputs", "200k", INFER, hardware.flag, after="cp -r outputs kept").refuses("No space left", within=60)
+    assert 0 < assert_whole(tmp_path / "kept") < 200
+
+
+def test_a_dev_shm_too_small_for_b_names_the_docker_option(with_tmpfs, tmp_path):
+    torch.save(torch.zeros(1000, 1000), tmp_path / "b.pt")
+    with_tmpfs("/dev/shm", "1m", INFER, "--inputs=.", "--shared=b.pt").refuses("--shm-size")
+
+
+def test_50000_inputs_need_few_descriptors_and_little_memory(with_tmpfs, tmp_path, hardware):
+    many = """
+    class First(nn.Module):
+        def forward(self, a, b):
+            return a[:, 0]
+
+    build_model = First
+
+    def main():
+        def inputs():  # 400 MB in all
+            for index in range(50_000):
+                if index in (5_000, 49_999):
+                    pids = [os.getpid(), *(child.pid for child in mp.active_children())]
+                    status = [Path(f"/proc/{pid}/status").read_text() for pid in pids]
+                    print(sum(int(text.split("RssAnon:")[1].split()[0]) for text in status))
+                yield str(index), torch.full((2000,), index, dtype=torch.int32)
+
+        run(inputs(), torch.ones(1), "out", batch_size=32, device=sys.argv[1])
+    """
+    run = with_tmpfs("/dev/shm", "64m", edited_copy(INFER, tmp_path, many), hardware.device).succeeds()
+    early_kb, late_kb = map(int, run.out.split())
+    assert late_kb - early_kb < 30_000
+    assert len(list((tmp_path / "out").glob("*.pt"))) == 50_000
+    assert all(torch.load(tmp_path / f"out/{index}.pt") == index for index in range(0, 50_000, 499))
+
+
+def test_four_workers_share_one_copy_of_b(launch, tmp_path):
+    reads_all_of_b = """
+    class Waits(nn.Module):
+        def forward(self, a, b):
+            Path(f"{len(b)}-{os.getpid()}.ready").write_text(str(b.sum()))
+            time.sleep(1000)
+
+    build_model = Waits
+
+    def main():
+        run(((str(i), torch.ones(1)) for i in range(4)), torch.ones(int(sys.argv[1])), "out" + sys.argv[1], **OPTIONS)
+
+    OPTIONS = {"nprocs": 4, "batch_size": 1, "device": "cpu"}
+    """
+
+    def megabytes(size):
+        run = launch.python(edited_copy(INFER, tmp_path, reads_all_of_b), size)
+        run.until(lambda: len(list(tmp_path.glob(f"{size}-*.ready"))) == 4)
+        lines = [line for pid in run.family() for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()]
+        os.kill(run.pid, signal.SIGTERM)
+        run.ends()
+        return sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem"))) / 1024
+
+    assert megabytes(100 * 2**20) - megabytes(1) == pytest.approx(400, abs=60)
