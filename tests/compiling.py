@@ -1,0 +1,27 @@
+"""Count compiler runs from outside the process: torch's hit counters show hits even while kernels are rebuilt."""
+
+import shlex
+import shutil
+from collections import Counter
+
+WRAPPER = """#!/bin/sh
+case "$* " in *".c "* | *".cpp "* | *".h "* | *".hpp "*) echo "${{RANK:--1}}" >>{log} ;; esac
+exec {compiler} "$@"
+"""
+
+
+class CountingCompiler:
+    """A $CXX and $CC that log each run that reads a source file, by $RANK."""
+
+    def __init__(self, folder):
+        self.log, self.env = folder / "compiler.log", {}
+        self.log.write_text("")
+        for variable, name in ("CXX", "g++"), ("CC", "gcc"):
+            wrapper = self.env[variable] = folder / name
+            wrapper.write_text(WRAPPER.format(log=shlex.quote(str(self.log)), compiler=shutil.which(name)))
+            wrapper.chmod(0o755)
+
+    @property
+    def runs(self):
+        """By rank. mp.spawn sets no $RANK, so its ranks count as -1."""
+        return Counter(map(int, self.log.read_text().split()))

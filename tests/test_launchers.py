@@ -1,0 +1,139 @@
+"""The plumbing that the scripts share: it is identical, picks the right device, and refuses bad arguments."""
+
+import ast
+import os
+
+import pytest
+import torch
+from harness import COMPILE, INFER, TRAIN, edited_copy
+
+import compile_cache_share
+import ddp_mnist
+import multi_gpu_inference
+from ddp_mnist import Job, find_job, own_gpus
+
+IN_ALL = ["Job", "find_job", "own_gpus", "share_cores", "exit_with_parent", "warn", "emit", "at_least"]
+WHERE_RANKS_MEET = ["rendezvous_url", "connect", "gather", "spawned", "launch", "plan_job"]
+
+
+@pytest.mark.parametrize(("script", "names"), [(INFER, IN_ALL), (COMPILE, IN_ALL + WHERE_RANKS_MEET)])
+def test_the_copies_of_the_plumbing_are_identical(script, names):
+    def definitions(path):
+        text = path.read_text()
+        found = {getattr(node, "name", None): node for node in ast.parse(text).body}
+        return [ast.get_source_segment(text, found[name]) for name in names]
+
+    assert definitions(script) == definitions(TRAIN)
+
+
+def test_the_gpu_follows_the_local_rank_not_the_global_one(fake_gpus):
+    fake_gpus(4)
+    os.environ.update(TORCHELASTIC_RUN_ID="x", RANK="7", WORLD_SIZE="8", LOCAL_RANK="3", LOCAL_WORLD_SIZE="4")
+    os.environ.update(SLURM_GPUS_PER_TASK="4", SLURM_STEP_ID="0")  # torchrun's ranks share their task's GPUs
+    assert list(own_gpus(find_job(), "auto")) == [3]
+    assert list(own_gpus(find_job(), "cpu")) == []
+
+
+@pytest.mark.parametrize(("visible", "bound"), [("3", True), ("2,3", False), ("", False)])
+def test_tasks_count_as_bound_only_if_no_two_can_see_one_gpu(visible, bound):
+    os.environ.update(SLURM_STEP_NUM_TASKS="4", SLURM_GTIDS="0,1,2,3", SLURM_PROCID="3", SLURM_LOCALID="3")
+    os.environ.update(SLURM_GPUS_ON_NODE="4", CUDA_VISIBLE_DEVICES=visible)
+    assert find_job() == Job("srun", 3, 4, 3, 4, bound)
+
+
+def test_copies_on_one_node_split_its_gpus(fake_gpus):
+    fake_gpus(5)
+    assert [list(own_gpus(Job(local_rank=rank, local_size=2), "auto")) for rank in (0, 1)] == [[0, 2, 4], [1, 3]]
+
+
+def test_more_ranks_than_gpus_is_refused_with_both_numbers(fake_gpus):
+    fake_gpus(2)
+    assert ddp_mnist.plan_job(None, "auto").world_size == 2
+    with pytest.raises(SystemExit, match=r"3 ranks on this node but 2 GPU.*at most 2"):
+        ddp_mnist.plan_job(3, "auto")
+    fake_gpus(1)
+    assert ddp_mnist.plan_job(None, "auto").world_size == 1
+    with pytest.raises(SystemExit, match=r"2 ranks on this node but 1 GPU"):
+        own_gpus(Job("torchrun", 1, 2, 1, 2), "auto")
+
+
+def test_without_a_usable_gpu_cuda_is_refused_and_auto_warns(fake_gpus, capsys):
+    fake_gpus(0)
+    with pytest.raises(SystemExit, match=r"0 GPUs.*--device cpu"):
+        ddp_mnist.plan_job(None, "cuda")
+    for assigned, warnings in ("", 0), ("0,1", 1):
+        os.environ["CUDA_VISIBLE_DEVICES"] = assigned
+        assert ddp_mnist.plan_job(None, "auto").world_size == 2
+        assert not own_gpus(Job(), "auto") and not own_gpus(Job(local_rank=1), "auto")
+        assert capsys.readouterr().err.count("torch cannot use them") == warnings
+
+
+def test_idle_gpus_are_warned_of_and_the_gpu_is_bound_before_connecting(fake_gpus, monkeypatch, capsys):
+    fake_gpus(4)
+    bound = []
+    monkeypatch.setattr("sys.argv", ["train"])
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(torch.cuda, "set_device", bound.append)
+    monkeypatch.setattr(ddp_mnist, "connect", lambda *_: ddp_mnist.sys.exit(str(bound)))
+    with pytest.raises(SystemExit, match="index=0"):
+        ddp_mnist.worker(Job("torchrun", 2, 4, 0, 2), "", ddp_mnist.parse_args())
+    assert "4 GPUs are visible, and some stay idle" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_virtual_local_rank_gives_each_rank_its_one_gpu(launch, tmp_path):
+    if torch.__version__ < "2.10":
+        pytest.skip("torchrun has --virtual-local-rank since 2.10")
+    edit = """
+    def main():
+        torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
+        emit(gpu=os.environ["CUDA_VISIBLE_DEVICES"], index=own_gpus(find_job(), "cuda")[0])
+    """
+    script, env = edited_copy(TRAIN, tmp_path, edit), {"CUDA_VISIBLE_DEVICES": "4,6"}
+    run = launch.torchrun(2, "--virtual-local-rank", script, env=env).succeeds()
+    assert sorted(run.out.splitlines()) == ["gpu=4 index=0", "gpu=6 index=0"]
+
+
+@pytest.mark.parametrize(
+    ("env", "job", "threads"),
+    [
+        ({}, Job(local_size=4), [4]),
+        ({}, Job(local_size=32), [1]),
+        ({"SLURM_CPUS_PER_TASK": "6"}, Job("srun", local_size=4), [6]),
+        ({"OMP_NUM_THREADS": "3"}, Job(local_size=4), []),
+    ],
+)
+def test_cores_are_divided_unless_the_user_has_chosen(monkeypatch, env, job, threads):
+    os.environ.pop("OMP_NUM_THREADS", None)
+    os.environ.update(env)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    monkeypatch.setattr(torch, "set_num_threads", (asked := []).append)
+    ddp_mnist.share_cores(job)
+    assert asked == threads
+
+
+INVALID = {
+    ddp_mnist: "--epochs=0 --lr=0 --lr=nan --lr=inf --batch-size=0 --batch-size=1 --checkpoint-every=0 --workers=-1 "
+    "--nprocs=0 --seed=-1 --seed=4294967296 --timeout=0 --dataset=cifar --epochs=1.5",
+    multi_gpu_inference: "--num-inputs=0 --batch-size=0 --nprocs=0 --inputs=x --shared=x",
+    compile_cache_share: "--hidden-size=0 --num-layers=0 --compile-timeout=0 --nprocs=0 --bundle=x,--no-share",
+}
+
+
+@pytest.mark.parametrize(
+    ("module", "args"), [(module, arg) for module, args in INVALID.items() for arg in args.split()]
+)
+def test_an_invalid_value_is_refused_before_any_process_starts(monkeypatch, capsys, fake_gpus, module, args):
+    fake_gpus(0)
+    monkeypatch.setattr("sys.argv", ["script", *args.split(",")])
+    monkeypatch.setattr(module.mp, "spawn", lambda *_, **__: pytest.fail("processes were started"))
+    with pytest.raises(SystemExit) as stop:
+        module.main()
+    assert args.split("=")[0] in (capsys.readouterr().err + str(stop.value.code)).split("error:")[1]
+
+
+def test_nprocs_under_a_launcher_is_refused():
+    os.environ.update(TORCHELASTIC_RUN_ID="x", RANK="0", WORLD_SIZE="2")
+    with pytest.raises(SystemExit, match="torchrun sets the number"):
+        ddp_mnist.plan_job(2, "cpu")
