@@ -1,0 +1,198 @@
+"""run_slurm.sh through real sbatch."""
+
+import importlib.util
+import json
+import textwrap
+
+import pytest
+from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy, records
+from training import NO_MIRRORS, SYNTHETIC, assert_same_weights, at_step, checkpoint
+
+pytestmark = pytest.mark.slurm
+LAUNCHER = ROOT / "run_slurm.sh"
+TWO_NODES = ["--nodes=2", LAUNCHER]
+TWO_BY_TWO = ["--nodes=2", "--gres=gpu:2", "--ntasks-per-node=2", LAUNCHER]
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(code):
+        (tmp_path / "my script.py").write_text("import json, os, signal, sys, time\n" + textwrap.dedent(code))
+        return "my script.py"
+
+    return write
+
+
+@pytest.fixture
+def stoppable(script):
+    """Runs until SIGTERM, and then takes a moment to save."""
+    return script("""
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), os.write(1, b"saved\\n"), os._exit(1)))
+        os.write(1, b"running\\n")
+        time.sleep(300)
+    """)
+
+
+KEYS = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR SLURM_CPUS_ON_NODE CUDA_VISIBLE_DEVICES".split()  # noqa: SIM905
+REPORT = f"""
+    found = {{key: os.environ.get(key) for key in {KEYS}}}
+    os.write(1, json.dumps(found | {{"argv": sys.argv[1:]}}).encode() + b"\\n")
+"""
+
+
+def reports(job):
+    return sorted(map(json.loads, job.ends("COMPLETED").log.splitlines()), key=lambda task: task["RANK"])
+
+
+def test_tasks_get_torchruns_variables_their_cpus_and_their_arguments_intact(sbatch, script):
+    args = ["two words", "$HOME", "it's", '"quoted"', "", "*", "--nodes=9"]
+    tasks = reports(sbatch("--cpus-per-task=3", *TWO_BY_TWO, script(REPORT), *args))
+    expected = [[str(rank), str(rank % 2), "4", "2", "127.0.0.1", "6", "0,1"] for rank in range(4)]
+    assert [[task[key] for key in KEYS] for task in tasks] == expected
+    assert all(task["argv"] == args for task in tasks)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--gres=none --ntasks=2", [("0", None), ("1", None)]),
+        ("--gres=none --gpus-per-node=2 --ntasks-per-node=2", [("0", "0,1"), ("1", "0,1")]),
+        ("--gres=none --gpus-per-task=1 --ntasks-per-node=2", [("0", "0"), ("0", "1")]),
+    ],
+)
+def test_local_rank_is_a_valid_gpu_index_however_gpus_are_requested(sbatch, script, options, expected):
+    job = sbatch(*options.split(), LAUNCHER, script(REPORT), env={"CUDA_VISIBLE_DEVICES": ""})
+    assert [(task["LOCAL_RANK"], task["CUDA_VISIBLE_DEVICES"] or None) for task in reports(job)] == expected
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--gres=gpu:2", LAUNCHER, TRAIN], "1 task(s) for 2 GPU(s). Use --gres=gpu:N with --ntasks-per-node=N"),
+        (["--ntasks-per-node=2", LAUNCHER, TRAIN], "2 task(s) for 1 GPU(s)"),
+        (["--gpus-per-node=2", "--ntasks-per-node=2", LAUNCHER, TRAIN], "add --gres=none"),
+        ([LAUNCHER, "absent.py"], "there is no absent.py"),
+        (["--export=ALL,PYTHON=no-python", LAUNCHER, TRAIN], "no-python was not found"),
+    ],
+)
+def test_a_mistake_is_refused_at_once(sbatch, args, message):
+    assert message in sbatch(*args, SYNTHETIC).ends("FAILED", within=30).log
+
+
+def test_without_slurm_it_says_what_to_do(launch):
+    launch.start("bash", LAUNCHER).refuses("sbatch run_slurm.sh")
+
+
+def test_one_failed_task_fails_the_job_and_is_not_requeued(sbatch, script):
+    job = sbatch(*TWO_BY_TWO, script("sys.exit(3) if os.environ['RANK'] == '3' else time.sleep(300)"))
+    assert job.ends("FAILED", within=60)["Restarts"] == "0"
+
+
+@pytest.mark.parametrize("warned", [False, True])
+def test_scancel_stays_cancelled(sbatch, cluster, stoppable, warned):
+    job = sbatch(LAUNCHER, stoppable)
+    job.until(lambda: "running" in job.log)
+    if warned:
+        job.warn()
+    cluster.ask("scancel", job.id)
+    assert job.ends("CANCELLED")["Restarts"] == "0" and "saved" in job.log
+
+
+@pytest.mark.slow
+def test_slurms_own_timer_requeues_until_the_cap_and_the_log_is_appended_to(sbatch, stoppable):
+    job = sbatch("--time=2", LAUNCHER, stoppable, env={"MAX_RESTARTS": "1"}).restarts(1)
+    job.until(lambda: job.log.count("running") == 2).warn()
+    assert job.ends("FAILED")["Restarts"] == "1"
+    assert job.log.count("saved") == 2 and "reached MAX_RESTARTS=1" in job.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("partition", ["main", "grace"])
+def test_a_preempted_job_saves_and_comes_back(sbatch, stoppable, partition):
+    job = sbatch(f"--partition={partition}", "--nodelist=n1", LAUNCHER, stoppable)
+    job.until(lambda: "running" in job.log)
+    sbatch("--partition=urgent", "--nodelist=n1", "--cpus-per-task=8", "--wrap=true")
+    job.restarts(1).until(lambda: job.log.count("running") == 2)
+    assert "saved" in job.log and job["PreemptTime"] == "None"  # or a later crash would be requeued
+
+
+@pytest.mark.slow
+def test_a_warned_and_requeued_job_gives_the_weights_of_an_uninterrupted_one(sbatch, tmp_path):
+    args = [SYNTHETIC, "--device=cpu", "--epochs=2"]
+    whole = sbatch(*TWO_BY_TWO, TRAIN, *args, "--checkpoint=whole").ends("COMPLETED")
+    assert "start launcher=srun backend=gloo world_size=4" in whole.log
+    pauses = edited_copy(TRAIN, tmp_path, at_step(5, 3, "Path('paused').touch(); time.sleep(4)"))
+    job = sbatch(*TWO_BY_TWO, pauses, *args, "--checkpoint=c", "--workers=1")
+    job.until((tmp_path / "paused").exists).warn()
+    job.restarts(1).ends("COMPLETED")
+    assert 5 <= int(records(job.log, "resume")[0]["step"]) <= 20
+    assert_same_weights(tmp_path / "c", tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_with_no_arguments_it_trains_with_a_checkpoint_of_the_jobs_own(sbatch, tmp_path):
+    edited_copy(TRAIN, tmp_path, NO_MIRRORS).rename(tmp_path / "ddp_mnist.py")
+    for job in [sbatch(LAUNCHER), sbatch(LAUNCHER)]:
+        job.ends("COMPLETED")
+        assert checkpoint(tmp_path / f"checkpoint-{job.id}.pt")["step"] == 20
+
+
+@pytest.mark.slow
+def test_two_jobs_of_a_plain_torchrun_script_share_their_nodes(sbatch, script):
+    plain = script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        open(sys.argv[1], "a").close()
+        while not os.path.exists(sys.argv[2]):  # both jobs hold their ports at the same time
+            time.sleep(0.1)
+        dist.all_reduce(total := torch.tensor(int(sys.argv[1])))
+        os.write(1, f"total={total}\\n".encode())
+        os._exit(0)
+    """)
+    for job, total in (sbatch(*TWO_NODES, plain, 1, 2), 2), (sbatch(*TWO_NODES, plain, 2, 1), 4):
+        assert job.ends("COMPLETED").log.count(f"total={total}") == 2
+
+
+@pytest.mark.slow
+def test_inference_runs_on_two_nodes(sbatch):
+    job = sbatch(*TWO_NODES, INFER, "--device=cpu").ends("COMPLETED")
+    assert [(done["written"], done["found"]) for done in records(job.log, "done")] == [("100", "100")] * 2
+
+
+@pytest.mark.slow
+def test_compile_sharing_runs_on_two_nodes_here_and_under_plain_srun(sbatch):
+    args = [COMPILE, "--device=cpu", "--inference", "--num-layers=1", "--bundle=bundle"]
+    job = sbatch(*TWO_NODES, *args).ends("COMPLETED")
+    assert [line["source"] for line in records(job.log, "rank=")] == ["compiled", "rank0"]
+    job = sbatch("--nodes=2", f"--wrap=srun $PYTHON {' '.join(map(str, args))}").ends("COMPLETED")
+    assert [line["source"] for line in records(job.log, "rank=")] == ["bundle", "rank0"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs: pip install lightning")
+def test_a_lightning_trainer_runs_unchanged(sbatch, script):
+    trainer = script("""
+        import lightning, torch
+
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(2, 1)
+
+            def training_step(self, batch):
+                return self.layer(batch).square().mean()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+
+        options = {"accelerator": "cpu", "max_epochs": 1, "barebones": True}
+        trainer = lightning.Trainer(strategy="ddp", devices=2, num_nodes=2, **options)
+        trainer.fit(module := Module(), torch.utils.data.DataLoader(torch.rand(16, 2)))
+        line = f"trained rank={trainer.global_rank} steps={trainer.global_step} bias={module.layer.bias.item()}"
+        os.write(1, line.encode() + b"\\n")
+        os._exit(0)
+    """)
+    job = sbatch("--nodes=2", "--gres=gpu:2", "--ntasks=4", "--cpus-per-task=4", LAUNCHER, trainer).ends("COMPLETED")
+    ranks = records(job.log, "trained")
+    assert sorted(rank["rank"] for rank in ranks) == list("0123")
+    assert {(rank["steps"], rank["bias"]) for rank in ranks} == {("4", ranks[0]["bias"])}
