@@ -22,6 +22,7 @@ import math
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -67,7 +68,7 @@ def load_datasets(args: argparse.Namespace) -> tuple[Any, Any]:
         return draw_digits(2560, seed=0), draw_digits(1000, seed=1)
     from torchvision.datasets import MNIST  # slow to import, and a parent that only spawns has no use for it
 
-    deadline = time.monotonic() + (20 if args.dataset == "auto" else args.timeout)
+    deadline = time.monotonic() + min(args.timeout / 2, 20 if args.dataset == "auto" else math.inf)  # ranks are waiting
     folder = args.data_dir / "MNIST" / "raw"
     arrays = [read_mnist(folder / name, md5, MNIST.mirrors, deadline) for name, md5 in MNIST.resources]
     return Digits("mnist", *arrays[:2]), Digits("mnist", *arrays[2:])
@@ -368,10 +369,12 @@ def read_mnist(archive: Path, md5: str, mirrors: list[str], deadline: float) -> 
 
 def load_in_turn(job: "Job", args: argparse.Namespace) -> tuple[Any, Any]:
     """Rank 0, then the first rank of each other node, then the rest: one download per folder, shared or not."""
+    places = gather((socket.gethostname(), args.data_dir.resolve()))  # some launchers make every local rank 0
+    my_turn = 0 if job.rank == 0 else 1 if places.index(places[job.rank]) == job.rank else 2
     try:
         for turn in range(3):
             with together():
-                if turn == (2 if job.local_rank else 1 if job.rank else 0):
+                if turn == my_turn:
                     seed_everything(torch.device("cpu"), args.seed)  # a random split must be the same on all ranks
                     datasets = load_datasets(args)
         return datasets
@@ -438,8 +441,8 @@ class Job(NamedTuple):
 def find_job() -> Job:
     """Read the launcher from the environment, since a mode flag can be forgotten."""
     env = os.environ
-    visible = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    bound = "SLURM_GPUS_PER_TASK" in env or len(visible) < int(env.get("SLURM_GPUS_ON_NODE", 0))
+    gpus, tasks = (len(env.get(name, "").replace(",", " ").split()) for name in ("CUDA_VISIBLE_DEVICES", "SLURM_GTIDS"))
+    bound = gpus > 0 and ("SLURM_GPUS_PER_TASK" in env or gpus * tasks <= int(env.get("SLURM_GPUS_ON_NODE", 0)))
     if "RANK" in env and "WORLD_SIZE" in env:  # first, because torchrun may itself run under srun
         launcher = "torchrun" if "TORCHELASTIC_RUN_ID" in env else "srun" if "SLURM_STEP_ID" in env else "env"
         local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
@@ -448,7 +451,7 @@ def find_job() -> Job:
         with suppress(OSError), open("/dev/tty"):  # typed into `srun --pty bash`: a nested srun's task has no terminal
             return Job()
     if "SLURM_STEP_NUM_TASKS" in env:
-        local = int(env["SLURM_LOCALID"]), len(env["SLURM_GTIDS"].split(","))
+        local = int(env["SLURM_LOCALID"]), tasks
         return Job("srun", int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), *local, bound)
     tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES", 1))
     if "SLURM_PROCID" in env and tasks > 1:  # a batch script: unlike a salloc shell, it has SLURM_PROCID
@@ -464,7 +467,7 @@ def own_gpus(job: Job, wanted: str) -> range:
         advice = f"Check nvidia-smi, and that torch ({torch.__version__}) is a CUDA build that suits the driver"
         if wanted == "cuda":
             sys.exit(f"error: --device cuda, but torch sees 0 GPUs. {advice}, or use --device cpu.")
-        if wanted == "auto" and assigned not in ("", "-1") and job.rank == 0:
+        if wanted == "auto" and assigned not in ("", "-1") and job.local_rank == 0:
             warn(f"GPUs were assigned ({assigned}) but torch cannot use them, so this runs on the CPU. {advice}.")
         return range(0)
     if job.gpus_bound:
@@ -549,9 +552,9 @@ def connect(job: Job, url: str, device: torch.device, timeout: float) -> str:
     return backend
 
 
-def gather(value: Any, group: Any = None) -> list[Any]:
+def gather(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group)
+    dist.all_gather_object(values, value)
     return values
 
 
@@ -589,8 +592,10 @@ def plan_job(nprocs: int | None, wanted: str) -> Job:
         if nprocs:
             sys.exit(f"error: --nprocs is for plain python. Leave it out: {job.launcher} sets the number of ranks.")
         return job
-    nprocs = nprocs or (torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 2)
-    own_gpus(Job(rank=-1, local_rank=nprocs - 1), wanted)  # if the last rank has a GPU, all do; rank 0 warns later
+    gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
+    nprocs = nprocs or gpus or 2
+    if gpus or wanted == "cuda":
+        own_gpus(Job(local_rank=nprocs - 1), wanted)  # refuse now if the last rank would have none
     return Job(world_size=nprocs)
 
 

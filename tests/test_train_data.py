@@ -101,7 +101,7 @@ def test_a_truncated_file_is_named_and_fetched_again(mirror, raw, tmp_path, caps
 def test_an_interrupted_download_does_not_poison_the_next_run(mirror, raw, tmp_path, fault):
     mirror.fault = fault
     with pytest.raises(ddp_mnist.Stop, match=f"cannot get {NAMES[0]}.*{raw}"):
-        assert_loads(tmp_path, timeout=0.5)
+        assert_loads(tmp_path, timeout=1)
     assert list(raw.iterdir()) == []
     mirror.fault = None
     assert_loads(tmp_path)
@@ -111,11 +111,11 @@ def test_an_interrupted_download_does_not_poison_the_next_run(mirror, raw, tmp_p
 @pytest.mark.parametrize("shared", [True, False])
 def test_mnist_is_downloaded_once_per_folder(launch, mirror, tmp_path, shared):
     script = edited_copy(TRAIN, tmp_path, mirror.edit)
-    job = {"MASTER_PORT": free_port(), "LOCAL_WORLD_SIZE": 2}
+    job = {"MASTER_PORT": free_port(), "LOCAL_RANK": 0}  # as with --virtual-local-rank
     ranks = []
-    for rank, (node, local_rank) in enumerate([(0, 0), (1, 0), (1, 1)]):
+    for rank, node in enumerate([0, 1, 1]):
         args = [script, "--device=cpu", f"--data-dir=data{0 if shared else node}"]
-        ranks += launch.ranks(3, *args, only=[rank], env=job | {"LOCAL_RANK": local_rank})
+        ranks += launch.ranks(3, *args, only=[rank], env=job)
     for run in ranks:
         run.succeeds()
     assert (ranks[0].done["dataset"], ranks[0].done["test_samples"]) == ("mnist", "50")

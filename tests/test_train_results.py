@@ -64,7 +64,8 @@ def test_weights_loss_and_accuracy_are_those_of_a_plain_loop(launch, tmp_path, h
     assert float(records(run.out, "epoch=")[0]["loss"]) == pytest.approx(plain_loop.loss, abs=1e-6)
     assert (run.done["dataset"], run.done["steps"], run.done["test_samples"]) == ("synthetic", "20", "1000")
     assert float(run.done["test_accuracy"]) == plain_loop.accuracy > 0.9
-    assert "\r" not in run.err and "Warning" not in run.err
+    # cuDNN ignores channels_last in float64, and DDP remarks on the strides.
+    assert "\r" not in run.err and "Warning" not in run.err.replace("Warning: Grad strides", "")
 
 
 @pytest.mark.slow
@@ -123,6 +124,8 @@ def test_one_sample_per_rank_and_an_empty_test_shard_work(launch, tmp_path, hard
 
 @pytest.mark.slow
 def test_compile_and_bf16_work_under_a_bare_torchrun(launch, tmp_path, hardware):
+    if hardware.device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no bfloat16")
     probe = """
     class Probe(nn.Module):
         def forward(self, logits):
