@@ -96,7 +96,7 @@ def compile_shared(
         region.compile(options=options)
     compiled: Any = model if regions else torch.compile(model, options=options)
     # A group of its own: the wait outlasts the default group's timeout, and gloo notices a death at once.
-    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
 
     def warm_up_from(bundle: bytes | None, source: str) -> bool:
         """Returns whether the bundle held everything."""
@@ -386,7 +386,7 @@ def find_job() -> Job:
     if "SLURM_STEP_NUM_TASKS" in env:
         local = int(env["SLURM_LOCALID"]), tasks
         return Job("srun", int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), *local, bound)
-    tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES", 1))
+    tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES") or 1)
     if "SLURM_PROCID" in env and tasks > 1:  # a batch script: unlike a salloc shell, it has SLURM_PROCID
         sys.exit(f"error: this Slurm job has {tasks} tasks, but only one was started. Use `srun python ...`.")
     return Job()

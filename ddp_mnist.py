@@ -59,7 +59,7 @@ def build_model() -> nn.Module:
     # with random augmentation in loader workers, or with GPU kernels that are not deterministic.
     features = [nn.Conv2d(1, 8, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(8, 32, 5), nn.MaxPool2d(2), nn.ReLU()]
     model = nn.Sequential(*features, nn.Flatten(), nn.Linear(512, 128), nn.ReLU(), nn.Linear(128, 10))
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # much faster pooling
+    return model.to(memory_format=torch.channels_last)  # much faster pooling
 
 
 def load_datasets(args: argparse.Namespace) -> tuple[Any, Any]:
@@ -402,6 +402,9 @@ def worker(job: "Job", url: str, args: argparse.Namespace) -> None:
     if len(gpus) > 1 and job.local_rank == 0:
         warn(f"{torch.cuda.device_count()} GPUs are visible, and some stay idle. Start one rank per GPU.")
     share_cores(job)
+    if not gpus:
+        with suppress(AttributeError, OSError):  # on busy cores, gloo's threads preempt each other and spin on a lock
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Made after connecting, the first optimizer would import modules that hold on to the process group. Its threads
     # then outlive the interpreter, and now and then abort a run that has succeeded.
     torch.optim.SGD([torch.zeros(1)])
@@ -453,7 +456,7 @@ def find_job() -> Job:
     if "SLURM_STEP_NUM_TASKS" in env:
         local = int(env["SLURM_LOCALID"]), tasks
         return Job("srun", int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), *local, bound)
-    tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES", 1))
+    tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES") or 1)
     if "SLURM_PROCID" in env and tasks > 1:  # a batch script: unlike a salloc shell, it has SLURM_PROCID
         sys.exit(f"error: this Slurm job has {tasks} tasks, but only one was started. Use `srun python ...`.")
     return Job()

@@ -1,6 +1,7 @@
 """Start the scripts as a user would, watch their processes, and leave none behind. Needs Linux's /proc."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -25,8 +26,10 @@ def clean_env():
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """From below the range that the kernel hands out, so that no connection takes it before its server starts."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 10000 + secrets.randbelow(10000))) as server:
+            return server.getsockname()[1]
 
 
 def wait_until(condition, timeout=PATIENCE, explain=str):

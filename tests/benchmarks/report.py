@@ -1,0 +1,94 @@
+"""Turn measurements into the README's tables and chart."""
+
+import os
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+import matplotlib.pyplot as plt
+import torch
+
+HERE = Path(__file__).parent
+Results = dict[str, dict[str, list[float]]]  # contender -> quantity -> one value per round
+
+
+def spread(values: list[float], digits: int = 0) -> str:
+    if not values:
+        return ""
+    low, middle, high = (f"{value:,.{digits}f}" for value in (min(values), median(values), max(values)))
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def ratio(ours: list[float], theirs: list[float]) -> str:
+    """Of figures from the same round, so that drift in the machine's speed cancels."""
+    return spread([one / other for one, other in zip(ours, theirs, strict=True)], 2) if ours else ""
+
+
+def table(*rows: list[str]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+
+
+def train(results: Results) -> str:
+    speeds = {name: result["samples_per_s"] for name, result in results.items() if name != "memory"}
+    ours, accuracy = speeds["ddp_mnist.py"], results["ddp_mnist.py"]["test_accuracy"]
+    rows = [[name, spread(speed), ratio(ours, speed)] for name, speed in speeds.items()]
+    memory = ", ".join(f"{spread(value)} MB after {when}" for when, value in results["memory"].items())
+    chart(speeds)
+    return table(["Set-up", "Samples/s", "Ours / this"], *rows) + (
+        f"\nTest accuracy, by seed from 0: {', '.join(f'{value:.2%}' for value in accuracy)}.\n"
+        f"Peak resident memory of rank 0: {memory}.\n"
+    )
+
+
+def infer(results: Results) -> str:
+    rows = []
+    for name, result in results.items():
+        ours = results.get(name.split(":")[0] + ": multi_gpu_inference.py", {}).get("items_per_s", [])
+        speed = result["items_per_s"]
+        rows.append([name, spread(speed), ratio(ours, speed) if ours else "", spread(result.get("overhead_s", []), 1)])
+    return table(["Set-up", "Items/s", "Ours / this", "Start-up and exit, s"], *rows)
+
+
+def compile_(results: Results) -> str:
+    keys = ["rank0_s", "follower_s", "wall_s", "cpu_s", "compiler_runs"]
+    rows = [
+        [name, *(spread(result.get(key, []), int(key.endswith("_s"))) for key in keys)]
+        for name, result in results.items()
+    ]
+    cold, shared, four = results["1 rank, cold"]["rank0_s"], results["2 ranks, shared"], results["4 ranks, shared"]
+    ratios = [["Follower / cold", ratio(shared.get("follower_s", []), cold)]]
+    ratios += [["Rank 0 / cold", ratio(shared["rank0_s"], cold)]]
+    for other in "separate caches", "one common cache":
+        for label, key in ("CPU", "cpu_s"), ("Wall", "wall_s"):
+            ratios += [
+                [f"{label} time on 4 ranks, shared / {other}", ratio(four[key], results[f"4 ranks, {other}"][key])]
+            ]
+    head = ["Set-up", "Rank 0, s", "Slowest other rank, s", "Wall, s", "CPU, s", "Compiler runs"]
+    return table(head, *rows) + "\n" + table(["Ratio", "Measured"], *ratios)
+
+
+def chart(speeds: dict[str, list[float]]) -> None:
+    names = sorted(speeds, key=lambda name: median(speeds[name]))
+    figure, axes = plt.subplots(figsize=(6, 2.4), layout="constrained")
+    axes.barh(names, [median(speeds[name]) for name in names], color=["C0" if ".py" in n else "silver" for n in names])
+    axes.hlines(names, [min(speeds[name]) for name in names], [max(speeds[name]) for name in names], color="black")
+    axes.set_xlabel("Training samples per second (median and range)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(HERE / "training.png")
+
+
+def machine(rounds: int) -> str:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "no GPU"
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "accelerate"))
+    hardware = f"{len(os.sched_getaffinity(0))} cores of {cpu[1] if cpu else platform.machine()}, {gpus}"
+    return f"{rounds} rounds on {hardware}; Python {platform.python_version()}, {packages}.\n"
+
+
+def write(name: str, results: Results) -> None:
+    rounds = max(len(values) for result in results.values() for values in result.values())
+    text = {"train": train, "infer": infer, "compile": compile_}[name](results) + "\n" + machine(rounds)
+    before, _, after = (HERE / "README.md").read_text().split(marker := f"<!-- {name} -->\n")
+    (HERE / "README.md").write_text(f"{before}{marker}{text}{marker}{after}")

@@ -1,0 +1,123 @@
+"""One round of each benchmark. A round runs every contender once, and yields (contender, measurements)."""
+
+import gzip
+import resource
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from compiling import CountingCompiler
+from harness import COMPILE, INFER, ROOT, TRAIN, Launcher, Run, edited_copy, records
+
+HERE = Path(__file__).parent
+ENV = {"PYTHONPATH": ROOT}
+GPUS = torch.cuda.device_count()
+Round = Iterator[tuple[str, dict[str, float]]]
+
+
+def ranks(wanted: int) -> int:
+    return min(wanted, GPUS or wanted)
+
+
+def train(launch: Launcher, seed: int, mnist: Path) -> Round:
+    (raw := launch.folder / "data/MNIST/raw").mkdir(parents=True)
+    for path in (mnist / "MNIST/raw").iterdir():  # torchvision, which the peers use, wants them unpacked
+        (raw / path.stem).write_bytes((gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes()))
+    done = launch.torchrun(ranks(2), TRAIN, "--dataset=mnist", f"--seed={seed}").succeeds().done
+    yield "ddp_mnist.py", {key: float(done[key]) for key in ("samples_per_s", "test_accuracy")}
+    for peer in "limit tuned", "lightning tuned", "accelerate tuned", "tutorial", "lightning", "accelerate":
+        name, *tuned = peer.split()
+        run = launch.torchrun(ranks(2), HERE / "train_peers.py", name, "data", *tuned, env=ENV).succeeds()
+        yield (
+            peer.replace("limit tuned", "limit"),
+            {"samples_per_s": float(records(run.out, "done")[0]["samples_per_s"])},
+        )
+    if seed == 0:
+        run, megabytes = launch.ranks(ranks(2), TRAIN, "--dataset=mnist", "--epochs=6")[0], {}
+        for epoch in 1, 5:
+            run.until(lambda epoch=epoch: f"epoch={epoch} " in run.out)
+            status = Path(f"/proc/{run.pid}/status").read_text()
+            megabytes[f"epoch {epoch}"] = int(status.split("VmHWM:")[1].split()[0]) / 1024
+        run.succeeds()
+        yield "memory", megabytes
+
+
+def infer(launch: Launcher, seed: int, _: Path) -> Round:
+    rng, count = np.random.default_rng(seed), 3200
+    np.save(launch.folder / "b.npy", rng.random((16, 16)))
+    for costs, heights in {"even": [256] * count, "uneven": np.repeat([64, 128, 384, 448], count // 4)}.items():
+        (inputs := launch.folder / costs).mkdir()
+        for index, height in enumerate(heights):
+            np.save(inputs / f"{index:05}.npy", rng.integers(256, size=(height, 256), dtype=np.uint8))
+        ours, peer = (
+            [INFER, "--inputs", inputs, "--shared=b.npy"],
+            [HERE / "infer_peers.py", inputs, "b.npy", "outputs"],
+        )
+        contenders = {
+            "multi_gpu_inference.py": lambda ours=ours: launch.spawn(2, *ours),
+            "static split": lambda peer=peer: launch.torchrun(ranks(2), *peer, env=ENV),
+        }
+        if costs == "even":
+            contenders["one process"] = lambda peer=peer: launch.python(*peer, env=ENV | {"OMP_NUM_THREADS": 1})
+            contenders["one process, all cores"] = lambda peer=peer: launch.python(*peer, env=ENV)
+        for name, start in contenders.items():
+            began = time.monotonic()
+            speed = float(start().succeeds().done["items_per_s"])
+            yield f"{costs}: {name}", {"items_per_s": speed, "overhead_s": time.monotonic() - began - count / speed}
+            assert len(list((launch.folder / "outputs").glob("*.pt"))) == count
+            shutil.rmtree(launch.folder / "outputs")
+    if seed == 0:
+        for size in 5_000, 50_000:
+            done = launch.spawn(2, INFER, f"--num-inputs={size}").succeeds().done
+            yield f"demo of {size}", {"items_per_s": float(done["items_per_s"])}
+            shutil.rmtree(launch.folder / "outputs")
+
+
+# Edits that turn the demo into what people run without it.
+DEFAULT_SETTINGS = "torch.compile = lambda model, real=torch.compile, **_: real(model)"
+ONE_CACHE = """
+    def private_cache():
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=os.path.abspath("common"), TMPDIR=os.path.abspath("common"))
+        os.makedirs("common", exist_ok=True)
+        tempfile.tempdir = None
+        return suppress()
+"""
+ARTIFACT_ALONE = """
+    def pack():
+        return torch.compiler.save_cache_artifacts()[0]
+
+    def install(bundle, source):
+        torch.compiler.load_cache_artifacts(bundle)
+        return set()
+"""
+
+
+def compile_(launch: Launcher, _: int, __: Path) -> Round:
+    compiler = CountingCompiler(launch.folder)
+
+    def measure(count: int, edits: list[str], *args: str) -> dict[str, float]:
+        before, began, cpu = compiler.runs, time.monotonic(), cpu_seconds()
+        script = edited_copy(COMPILE, launch.folder, *edits)
+        runs: list[Run] = launch.ranks(ranks(count), script, *args, env=compiler.env | {"OMP_NUM_THREADS": 1})
+        for run in runs:
+            run.succeeds(900)
+        first, *others = (float(line["compile_s"]) for line in records(runs[0].out, "rank="))
+        result = {"wall_s": time.monotonic() - began, "cpu_s": cpu_seconds() - cpu, "rank0_s": first}
+        result["compiler_runs"] = (compiler.runs - before).total()
+        return result | ({"follower_s": max(others)} if others else {})
+
+    yield "1 rank, cold", measure(1, [DEFAULT_SETTINGS], "--no-share")
+    yield "2 ranks, shared", measure(2, [], "--bundle=bundle")
+    yield "2 ranks, torch's artifact alone", measure(2, [DEFAULT_SETTINGS, ARTIFACT_ALONE])
+    yield "4 ranks, separate caches", measure(4, [DEFAULT_SETTINGS], "--no-share")
+    yield "4 ranks, one common cache", measure(4, [DEFAULT_SETTINGS, ONE_CACHE], "--no-share")
+    yield "4 ranks, shared", measure(4, [])
+    yield "4 ranks, restart from a bundle", measure(4, [], "--bundle=bundle")
+
+
+def cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

@@ -1,0 +1,27 @@
+"""What the docs name exists."""
+
+import re
+
+import pytest
+from harness import COMPILE, INFER, ROOT, TRAIN
+
+README = (ROOT / "README.md").read_text()
+DOCS = [ROOT / "README.md", ROOT / "tests/README.md", ROOT / "tests/benchmarks/README.md"]
+TORCHRUN = {"--nproc_per_node", "--nnodes", "--node_rank", "--master_addr", "--standalone"}
+SBATCH = {"--nodes", "--gres", "--partition", "--ntasks", "--ntasks-per-node", "--cpus-per-task", "--pty"}
+SBATCH |= {"--gpus", "--gpus-per-node", "--gpus-per-task"}
+SECTIONS = {"Training": [TRAIN], "Inference": [INFER], "Compiling once": [COMPILE]}
+
+
+@pytest.mark.parametrize("section", README.split("\n## "), ids=lambda text: text.splitlines()[0])
+def test_the_flags_that_a_section_names_exist_in_its_script(section):
+    scripts = SECTIONS.get(section.splitlines()[0], [TRAIN, INFER, COMPILE])
+    ours = {flag for script in scripts for flag in re.findall(r'add\("(--[\w-]+)"', script.read_text())}
+    assert set(re.findall(r"--[a-z][\w-]*", section)) <= ours | TORCHRUN | SBATCH | {"--help", "--shm-size"}
+
+
+@pytest.mark.parametrize("doc", DOCS, ids=lambda path: str(path.relative_to(ROOT)))
+def test_the_tests_and_files_that_a_doc_names_exist(doc):
+    tests = {name for path in ROOT.glob("tests/test_*.py") for name in re.findall(r"def (test_\w+)", path.read_text())}
+    assert set(re.findall(r"`(test_\w+)`", doc.read_text())) <= tests
+    assert all((doc.parent / link).exists() for link in re.findall(r"\]\(([^#)]+)", doc.read_text()))
