@@ -21,6 +21,7 @@ import os
 import pickle
 import queue
 import random
+import shutil
 import signal
 import sys
 import threading
@@ -95,11 +96,12 @@ def run(
     began, job, out_dir = time.time(), find_job(), Path(out_dir)
     gpus = own_gpus(job, device)
     nprocs = nprocs or len(gpus) or (2 if job.launcher == "python" else 1)
-    try:
-        b = b.detach().cpu().share_memory_()  # workers map this one copy; CUDA tensors must not cross processes
-        progress = torch.zeros(nprocs, 3, dtype=torch.float64).share_memory_()  # inputs taken, ready at, done at
-    except RuntimeError as error:
-        raise Stop(f"b ({b.nbytes >> 20} MB) does not fit /dev/shm ({error}). In Docker, raise --shm-size.") from None
+    b = b.detach().cpu()  # CUDA tensors must not cross processes
+    needed = 2**16 + (0 if b.is_shared() else b.untyped_storage().nbytes())  # the queues' locks live there too
+    if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free < needed:  # older torch dies of a bus error
+        raise Stop(f"/dev/shm has no room for b ({needed / 2**20:.1f} MB). In Docker, raise --shm-size.")
+    b.share_memory_()  # every worker maps this one copy
+    progress = torch.zeros(nprocs, 3, dtype=torch.float64).share_memory_()  # per worker: inputs, ready at, done at
     state, b_before = seeded_model(seed).state_dict(), digest({"b": b})
     claim(out_dir, {"format": OUTPUT_FORMAT, "b": b_before, "weights": digest(state)})
 

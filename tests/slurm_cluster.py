@@ -122,6 +122,5 @@ class Job:
         self.cluster.ask("scancel", "--batch", "--signal=USR1", self.id)
 
     def restarts(self, count):
-        self.until(lambda: self["JobState"] == "PENDING" and self["Restarts"] == str(count))
-        self.cluster.ask("scontrol", "update", f"job={self.id}", "StartTime=now")
-        return self
+        # Don't skip the delay with StartTime=now: slurmd refuses a job within the second in which it was requeued.
+        return self.until(lambda: self["Restarts"] == str(count))

@@ -53,7 +53,7 @@ def test_weights_loss_and_accuracy_are_those_of_a_plain_loop(launch, tmp_path, h
     if launcher == "nodes":
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")
         run, other = launch.nodes(2, [args, args], [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[i::2])} for i in (0, 1)])
-        assert other.succeeds().out == ""
+        assert "=" not in other.succeeds().out  # results come from rank 0 alone
     else:
         run = getattr(launch, launcher)(count, *args)
     run.succeeds()
