@@ -110,26 +110,23 @@ def compile_shared(
         served = shipped is not None and hits > 0 and not misses and not built
         if shipped is not None and not served:
             cause = f"{hits} cache hits, {misses} misses, {len(built)} kernels built"
-            warn(f"rank {rank} compiled: what came from {source} is stale, for another model or shape ({cause}).")
+            warn(f"rank {rank} compiled: what came from {source} is stale: model, shape or settings differ ({cause}).")
         if report is not None:
             report.update(source=source if served else "compiled", compile_s=round(time.monotonic() - began, 1))
             report.update(cache_hits=hits, cache_misses=misses)
         return served
 
     message: list[Any] = [None]
-    try:
-        if rank == 0 and share:
-            path = Path(bundle_path) if bundle_path else None
-            saved = read_bundle(path) if path else None
+    if rank == 0 and share:
+        try:
+            saved = read_bundle(Path(bundle_path)) if bundle_path else None
             message[0] = saved if warm_up_from(saved, "bundle") else pack()
-            if path and saved is not None and message[0] is not saved:
-                write_bundle(path, message[0])
-    except Exception as error:
-        message[0] = RuntimeError(f"rank 0 failed to compile: {error}")
-        raise
-    finally:
-        if not isinstance(sys.exception(), SystemExit | KeyboardInterrupt):
-            dist.broadcast_object_list(message, 0, group)
+        except Exception as error:
+            dist.broadcast_object_list([RuntimeError(f"rank 0 failed to compile: {error}")], 0, group)
+            raise
+        if bundle_path and saved is not None and message[0] is not saved:
+            write_bundle(Path(bundle_path), message[0])
+    dist.broadcast_object_list(message, 0, group)
     if isinstance(message[0], Exception):
         raise message[0]
     if rank > 0 or not share:
@@ -151,9 +148,7 @@ def pin_gpu(job: "Job") -> "Job":
     if torch.cuda.is_available():
         torch.cuda.init()
         if (count := len(torch.cuda.default_generators)) != 1:  # device_count() may just read the variable again
-            sys.exit(
-                f"error: the pin came too late: CUDA started with {count} GPUs. Call pin_gpu before any CUDA query."
-            )
+            sys.exit(f"error: the pin came too late: CUDA started with {count} GPUs. Call pin_gpu before any query.")
     return job._replace(gpus_bound=True)
 
 

@@ -17,6 +17,7 @@ import hashlib
 import io
 import itertools
 import json
+import math
 import os
 import pickle
 import queue
@@ -91,6 +92,7 @@ def run(
     batch_size: int = 8,
     device: str = "auto",
     seed: int = 0,
+    total: int | None = None,  # the number of inputs, for the progress bar
 ) -> dict[str, float]:
     """Write out_dir/<name>.pt for each (name, tensor or path), and return counts. Raises Stop if any is missing."""
     began, job, out_dir = time.time(), find_job(), Path(out_dir)
@@ -112,11 +114,13 @@ def run(
     torch.save(state, saved := io.BytesIO())
     shared = (job, gpus, seed, weights, tasks, b, progress, out_dir)
     workers = mp.spawn(worker, shared, nprocs, join=False, daemon=True)
-    bar = tqdm(unit="input", disable=True if job.rank else None, leave=False)
+    bar = tqdm(total=total and math.ceil(total / job.world_size), disable=True if job.rank else None, leave=False)
+    queued: dict[str, bool] = {}  # False for an input whose output is already there
+    skipped = 0
 
     def finished(wait: float) -> bool:
         """Raises if a worker has failed. Nothing here blocks for long without asking."""
-        bar.update(int(progress[:, 0].sum()) - bar.n)
+        bar.update(skipped + int(progress[:, 0].sum()) - bar.n)
         return workers.join(wait)
 
     def put(batch: list) -> None:
@@ -126,7 +130,6 @@ def run(
                 return tasks.put(data, timeout=0.1)
         raise Stop("the workers exited before the work was done.")
 
-    queued: dict[str, bool] = {}
     batch: list[tuple[str, Tensor | Path]] = []
     try:
         for _ in range(nprocs):
@@ -138,6 +141,7 @@ def run(
             if name in queued or os.path.isabs(name) or name.split(os.sep)[0] == "..":
                 raise Stop(f"the input name {name!r} is repeated, or leads out of the output folder.")
             queued[name] = not os.path.isfile(f"{out_dir}/{name}.pt")
+            skipped += not queued[name]
             if queued[name]:  # copied, since a view pickles all of its base, and a producer may reuse its buffer
                 batch.append((name, item.detach().to("cpu", copy=True) if isinstance(item, Tensor) else item))
             if len(batch) == batch_size:
@@ -145,8 +149,10 @@ def run(
                 batch = []
             else:
                 workers.join(0)  # a slow producer must not hide a dead worker
-        for last in [batch] * bool(batch) + [[]] * nprocs:  # an empty batch dismisses one worker
-            put(last)
+        if batch:
+            put(batch)
+        for _ in range(nprocs):
+            put([])  # dismisses one worker
         tasks.close()
         while not finished(0.1):
             pass
@@ -164,13 +170,14 @@ def run(
 
     # Count the files themselves: what the workers believe is no proof.
     failed = [name for name in queued if not os.path.isfile(f"{out_dir}/{name}.pt")]
-    written, ready = sum(queued.values()) - len(failed), progress[:, 1].min().item()
-    counts = {"written": written, "skipped": len(queued) - sum(queued.values()), "failed": len(failed)}
+    written, ready = len(queued) - skipped - len(failed), progress[:, 1].min().item()
+    speed = round(written / max(progress[:, 2].max().item() - ready, 1e-6), 1)
+    counts = {"written": written, "skipped": skipped, "failed": len(failed), "items_per_s": speed}
+    counts["startup_s"] = round(ready - began, 1)
     if failed:
         emit("done", **counts)
         raise Stop(f"{len(failed)} input(s) have no output: {', '.join(failed[:5])}{', ...' * (len(failed) > 5)}")
-    speed = written / max(progress[:, 2].max().item() - ready, 1e-6)
-    return counts | {"items_per_s": round(speed, 1), "startup_s": round(ready - began, 1)}
+    return counts
 
 
 def claim(out_dir: Path, manifest: dict[str, Any]) -> None:
@@ -460,13 +467,14 @@ def run_files(args: argparse.Namespace, **options: Any) -> dict[str, float]:
         b = load_tensor(args.shared)
     except Exception as error:
         raise Stop(f"cannot read --shared {args.shared}: {error}") from None
-    return run(((name, args.inputs / name) for name in names), b, args.out_dir, **options)
+    return run(((name, args.inputs / name) for name in names), b, args.out_dir, total=len(names), **options)
 
 
 def run_demo(args: argparse.Namespace, **options: Any) -> dict[str, float]:
     job, indices = find_job(), range(args.num_inputs)
     b = torch.rand(16, 16, generator=torch.Generator().manual_seed(args.seed))
-    counts = run(((f"image{i:06}", planted(b, args.seed, i)[0]) for i in indices), b, args.out_dir, **options)
+    inputs = ((f"image{i:06}", planted(b, args.seed, i)[0]) for i in indices)
+    counts = run(inputs, b, args.out_dir, total=len(indices), **options)
     mine = indices[job.rank :: job.world_size]
     peaks = (torch.load(args.out_dir / f"image{i:06}.pt", weights_only=True).argmax().item() for i in mine)
     return counts | {"found": sum(peak == planted(b, args.seed, i)[1] for i, peak in zip(mine, peaks, strict=True))}

@@ -32,7 +32,8 @@ command -v "$python" >/dev/null || die "$python was not found. Set PYTHON to you
 
 # A node's Slurm name need not resolve. Its NodeAddr does.
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-[[ -n $first && $(scontrol show node "$first") =~ NodeAddr=([^[:space:]]+) ]] || die "cannot determine the address of the first node of $SLURM_JOB_NODELIST."
+[[ -n $first && $(scontrol show node "$first") =~ NodeAddr=([^[:space:]]+) ]] ||
+    die "cannot determine the address of the first node of $SLURM_JOB_NODELIST."
 export MASTER_ADDR=${BASH_REMATCH[1]}
 MASTER_PORT=$("$python" -c 'import socket; s = socket.socket(); s.bind(("", 0)); print(s.getsockname()[1])') || exit
 export MASTER_PORT OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}

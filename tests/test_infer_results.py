@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from harness import INFER, ROOT, edited_copy, records
+from harness import INFER, ROOT, TRAIN, edited_copy, records
 from PIL import Image
 
 import multi_gpu_inference as infer
@@ -49,6 +49,14 @@ def test_the_demo_finds_every_template_and_a_rerun_does_only_what_is_missing(lau
     done = launch.python(INFER, hardware.flag).succeeds().done
     assert (done["written"], done["skipped"], done["found"]) == ("1", "199", "199")
     assert times == [path.stat().st_mtime_ns for path in rest]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("args", "total"), [([INFER], "/200"), ([TRAIN, "--dataset=synthetic", "--nprocs=1"], "/20")])
+def test_a_terminal_gets_a_progress_bar(launch, args, total):
+    in_terminal = "import pty, sys; sys.exit(bool(pty.spawn([sys.executable, *sys.argv[1:]])))"
+    size = {"TQDM_NCOLS": 80, "TQDM_NROWS": 24}  # this terminal has none
+    assert f"{total} [" in launch.python("-c", in_terminal, *args, env=size).succeeds().out
 
 
 USERS_MODEL = """
