@@ -1,6 +1,7 @@
 """One round of each benchmark. A round runs every contender once, and yields (contender, measurements)."""
 
 import gzip
+import os
 import resource
 import shutil
 import time
@@ -22,19 +23,22 @@ def ranks(wanted: int) -> int:
     return min(wanted, GPUS or wanted)
 
 
+def in_turn(names: list[str], seed: int) -> list[str]:
+    """A different contender goes first in each round, and none pays for flushing the files that were just made."""
+    os.sync()
+    return names[seed % len(names) :] + names[: seed % len(names)]
+
+
 def train(launch: Launcher, seed: int, mnist: Path) -> Round:
     (raw := launch.folder / "data/MNIST/raw").mkdir(parents=True)
     for path in (mnist / "MNIST/raw").iterdir():  # torchvision, which the peers use, wants them unpacked
         (raw / path.stem).write_bytes((gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes()))
-    done = launch.torchrun(ranks(2), TRAIN, "--dataset=mnist", f"--seed={seed}").succeeds().done
-    yield "ddp_mnist.py", {key: float(done[key]) for key in ("samples_per_s", "test_accuracy")}
-    for peer in "limit tuned", "lightning tuned", "accelerate tuned", "tutorial", "lightning", "accelerate":
-        name, *tuned = peer.split()
-        run = launch.torchrun(ranks(2), HERE / "train_peers.py", name, "data", *tuned, env=ENV).succeeds()
-        yield (
-            peer.replace("limit tuned", "limit"),
-            {"samples_per_s": float(records(run.out, "done")[0]["samples_per_s"])},
-        )
+    tuned = ["accelerate tuned", "limit", "lightning tuned"]
+    for name in in_turn(["ddp_mnist.py", *tuned], seed) + in_turn(["tutorial", "lightning", "accelerate"], seed):
+        peer = [HERE / "train_peers.py", name.split()[0], "data", *["tuned"] * (name in tuned)]
+        command = [TRAIN, "--dataset=mnist", f"--seed={seed}"] if name == "ddp_mnist.py" else peer
+        (done,) = records(launch.torchrun(ranks(2), *command, env=ENV).succeeds().out, "done")
+        yield name, {key: float(done[key]) for key in ("samples_per_s", "test_accuracy") if key in done}
     if seed == 0:
         run, megabytes = launch.ranks(ranks(2), TRAIN, "--dataset=mnist", "--epochs=6")[0], {}
         for epoch in 1, 5:
@@ -48,10 +52,10 @@ def train(launch: Launcher, seed: int, mnist: Path) -> Round:
 def infer(launch: Launcher, seed: int, _: Path) -> Round:
     rng, count = np.random.default_rng(seed), 3200
     np.save(launch.folder / "b.npy", rng.random((16, 16)))
-    for costs, heights in {"even": [256] * count, "uneven": np.repeat([64, 128, 384, 448], count // 4)}.items():
+    for costs, heights in {"even": [192] * count, "uneven": np.repeat([48, 96, 288, 336], count // 4)}.items():
         (inputs := launch.folder / costs).mkdir()
         for index, height in enumerate(heights):
-            np.save(inputs / f"{index:05}.npy", rng.integers(256, size=(height, 256), dtype=np.uint8))
+            np.save(inputs / f"{index:05}.npy", rng.integers(256, size=(height, 192), dtype=np.uint8))
         ours, peer = (
             [INFER, "--inputs", inputs, "--shared=b.npy"],
             [HERE / "infer_peers.py", inputs, "b.npy", "outputs"],
@@ -63,9 +67,9 @@ def infer(launch: Launcher, seed: int, _: Path) -> Round:
         if costs == "even":
             contenders["one process"] = lambda peer=peer: launch.python(*peer, env=ENV | {"OMP_NUM_THREADS": 1})
             contenders["one process, all cores"] = lambda peer=peer: launch.python(*peer, env=ENV)
-        for name, start in contenders.items():
+        for name in in_turn(list(contenders), seed):
             began = time.monotonic()
-            speed = float(start().succeeds().done["items_per_s"])
+            speed = float(contenders[name]().succeeds().done["items_per_s"])
             yield f"{costs}: {name}", {"items_per_s": speed, "overhead_s": time.monotonic() - began - count / speed}
             assert len(list((launch.folder / "outputs").glob("*.pt"))) == count
             shutil.rmtree(launch.folder / "outputs")
