@@ -46,7 +46,8 @@ def reports(job):
 
 def test_tasks_get_torchruns_variables_their_cpus_and_their_arguments_intact(sbatch, script):
     args = ["two words", "$HOME", "it's", '"quoted"', "", "*", "--nodes=9"]
-    tasks = reports(sbatch("--cpus-per-task=3", *TWO_BY_TWO, script(REPORT), *args))
+    exact = {"SLURM_EXACT": "1"}  # this cluster binds no cores, so make the step hold only the CPUs that srun asks for
+    tasks = reports(sbatch("--cpus-per-task=3", *TWO_BY_TWO, script(REPORT), *args, env=exact))
     expected = [[str(rank), str(rank % 2), "4", "2", "127.0.0.1", "6", "0,1"] for rank in range(4)]
     assert [[task[key] for key in KEYS] for task in tasks] == expected
     assert all(task["argv"] == args for task in tasks)

@@ -139,6 +139,7 @@ def test_compile_and_bf16_work_under_a_bare_torchrun(launch, tmp_path, hardware)
     args = [SYNTHETIC, hardware.flag, "--compile", "--bf16", "--epochs=5", "--checkpoint=c"]
     env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
     run = launch.torchrun(hardware.up_to(2), edited_copy(TRAIN, tmp_path, probe), *args, env=env).succeeds()
+    assert [start["launcher"] for start in records(run.out, "start")] == ["torchrun"]
     assert float(run.done["test_accuracy"]) > 0.8
     assert list(checkpoint(tmp_path / "c")["model"]) == ["1.weight", "1.bias", "3.weight", "3.bias"]
 
