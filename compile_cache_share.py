@@ -126,6 +126,8 @@ def compile_shared(
             raise
         if bundle_path and saved is not None and message[0] is not saved:
             write_bundle(Path(bundle_path), message[0])
+    elif share:
+        cache_state()  # slow the first time, so do it while rank 0 compiles
     dist.broadcast_object_list(message, 0, group)
     if isinstance(message[0], Exception):
         raise message[0]
@@ -181,6 +183,11 @@ class CacheState(NamedTuple):
 
 def cache_state() -> CacheState:
     """PRIVATE: all that this script knows of Inductor's insides. If they change, ranks warn and compile."""
+    with suppress(Exception):  # every key needs the hashes of torch's and Triton's files, which take seconds, once
+        from torch._inductor.codecache import CacheBase, torch_key
+
+        torch_key()
+        CacheBase.get_system()
     try:
         from torch._dynamo.utils import counters
         from torch._inductor.runtime.cache_dir_utils import cache_dir
