@@ -296,7 +296,8 @@ def write_file(path: Path, data: bytes) -> None:
     """Whenever the process dies, `path` is whole or absent. Not so after power loss: fsync costs too much here."""
     partial = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.is_dir():  # much cheaper than a mkdir that finds the folder there
+            path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(data)
         partial.replace(path)
     except OSError as error:

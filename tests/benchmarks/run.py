@@ -12,13 +12,13 @@ import report
 import scenarios
 from harness import Launcher
 
-BENCHMARKS = {"train": (scenarios.train, 5), "infer": (scenarios.infer, 3), "compile": (scenarios.compile_, 3)}
+BENCHMARKS = {"train": (scenarios.train, 5), "infer": (scenarios.infer, 5), "compile": (scenarios.compile_, 3)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=BENCHMARKS, help="run just this one")
-    parser.add_argument("--rounds", type=int, help="default: 5 for train, 3 for the others")
+    parser.add_argument("--rounds", type=int, help="default: 3 for compile, 5 for the others")
     args = parser.parse_args()
     mnist = Path(os.environ.get("MNIST_DIR", "data")).resolve()
     if args.only in (None, "train") and not (mnist / "MNIST/raw").is_dir():
