@@ -8,6 +8,8 @@ WRAPPER = """#!/bin/sh
 case "$* " in *".c "* | *".cpp "* | *".h "* | *".hpp "*) echo "${{RANK:--1}}" >>{log} ;; esac
 exec {compiler} "$@"
 """
+# Inductor spends half of a cold compile on probing the CPU. test_compile_sharing's first job pays that, as users do.
+NO_PROBES = {"TORCHINDUCTOR_VEC_ISA_OK": 1}
 
 
 class CountingCompiler:

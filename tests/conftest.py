@@ -1,12 +1,17 @@
 import os
+import signal
 import tempfile
+from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import slurm_cluster
 import torch
+from compiling import CountingCompiler
 from harness import LAUNCHER_VARIABLES, Launcher
+
+import ddp_mnist
 
 
 def pytest_runtest_setup(item):
@@ -50,6 +55,26 @@ def launch(tmp_path):
     launcher = Launcher(tmp_path)
     yield launcher
     launcher.close()
+
+
+@pytest.fixture
+def compiler(tmp_path):
+    return CountingCompiler(tmp_path)
+
+
+@pytest.fixture
+def train(group_of_one, tmp_path):
+    """Train in this process, by default for two steps, with tmp_path/c as the checkpoint."""
+
+    def train(model=None, dataset=None, test_set=(), report=None, **changes):
+        args = {"batch_size": 8, "epochs": 1, "lr": 0.01, "seed": 0, "workers": 0, "compile": False, "bf16": False}
+        args |= {"checkpoint": tmp_path / "c", "checkpoint_every": 100} | changes
+        model, dataset = model or ddp_mnist.build_model(), dataset or ddp_mnist.draw_digits(16, 0)
+        place = ddp_mnist.Job(), torch.device("cpu")
+        return ddp_mnist.train(model, dataset, *place, Namespace(**args), test_set, report)
+
+    yield train
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

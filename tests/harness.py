@@ -1,6 +1,8 @@
 """Start the scripts as a user would, watch their processes, and leave none behind. Needs Linux's /proc."""
 
+import ast
 import os
+import re
 import secrets
 import signal
 import socket
@@ -16,13 +18,15 @@ ROOT = Path(__file__).resolve().parent.parent
 TRAIN, INFER, COMPILE = (ROOT / f"{name}.py" for name in ("ddp_mnist", "multi_gpu_inference", "compile_cache_share"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LAUNCHER_VARIABLES = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "RANK", "WORLD_")
+LAUNCHER_VARIABLES += ("GLOO_", "OMPI_", "PMI_")
 # A guard against hangs, far above any honest run. No test measures speed.
 PATIENCE = 300
 
 
 def clean_env():
-    env = {key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)}
-    return env | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "no_proxy": "*"}
+    hiding = (*LAUNCHER_VARIABLES, "PYTHONUNBUFFERED")
+    env = {key: value for key, value in os.environ.items() if not key.startswith(hiding)}
+    return env | {"NCCL_SOCKET_IFNAME": "lo", "no_proxy": "*"}
 
 
 def free_port():
@@ -48,10 +52,27 @@ def records(text, start):
 
 def edited_copy(script, folder, *edits):
     """A user's copy of a script: later definitions replace the script's own."""
-    guard = 'if __name__ == "__main__":'
+    body, guard, entry = script.read_text().rpartition('\nif __name__ == "__main__":')
+    edit = "\n".join(map(textwrap.dedent, edits))
+    used = {node.id for node in ast.walk(ast.parse(body + guard + entry + edit)) if is_read(node)}
+    for node in ast.parse(edit).body:
+        names = [getattr(node, "name", None), *(getattr(name, "id", None) for name in getattr(node, "targets", []))]
+        assert set(names) - {None} <= used, f"the edit defines {names}, which nothing in {script.name} uses"
     path = folder / f"copy_{uuid.uuid4().hex[:6]}.py"
-    path.write_text(script.read_text().replace(guard, "\n".join([*map(textwrap.dedent, edits), guard])))
+    path.write_text(f"{body}\n{edit}\n{guard}{entry}")
     return path
+
+
+def is_read(node):
+    return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
+
+
+def readme_code(name, fixed=True):
+    """The README's code block below <!-- name -->. Of a diff, the fixed or the mistaken side."""
+    kind, code = re.search(rf"<!-- {name} -->\n```(\w+)\n(.*?)```", (ROOT / "README.md").read_text(), re.S).groups()
+    if kind != "diff":
+        return code
+    return "".join(line[1:] + "\n" for line in code.splitlines() if not line.startswith("-" if fixed else "+"))
 
 
 class Run:
@@ -144,6 +165,12 @@ class Launcher:
     def torchrun(self, count, *args, env=None):
         return self.start(*TORCHRUN, f"--nproc_per_node={count}", f"--master_port={free_port()}", *args, env=env)
 
+    def program(self, code, *args, ranks=None, env=None):
+        """A user's own file, which can import the scripts."""
+        (path := self.folder / f"program_{uuid.uuid4().hex[:6]}.py").write_text(textwrap.dedent(code))
+        env = {"PYTHONPATH": ROOT} | (env or {})
+        return self.ranks(ranks, path, *args, env=env) if ranks else self.python(path, *args, env=env)
+
     def nodes(self, per_node, args_by_node, envs=(None, None)):
         """One torchrun agent for each node."""
         meet = ["--master_addr=127.0.0.1", f"--master_port={free_port()}", f"--nnodes={len(args_by_node)}"]
@@ -153,12 +180,14 @@ class Launcher:
         ]
 
     def ranks(self, count, *args, only=None, env=None):
-        """Ranks with no launcher to end them, so each must end by itself. {rank} in an argument is filled in."""
+        """Ranks with no launcher to end them, so each must end by itself. {rank} in a value is filled in."""
         job = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         return [
             self.python(
                 *(str(arg).replace("{rank}", str(rank)) for arg in args),
-                env=job | {"RANK": rank, "LOCAL_RANK": rank} | (env or {}),
+                env=job
+                | {"RANK": rank, "LOCAL_RANK": rank}
+                | {key: str(value).replace("{rank}", str(rank)) for key, value in (env or {}).items()},
             )
             for rank in only or range(count)
         ]
