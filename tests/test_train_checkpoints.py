@@ -1,8 +1,9 @@
 """Training resumes exactly, and never trains on from a checkpoint that doesn't fit."""
 
 import os
+import resource
 import signal
-from argparse import Namespace
+import tracemalloc
 
 import pytest
 import torch
@@ -102,20 +103,6 @@ def test_a_copy_with_image_folder_dropout_and_batchnorm_survives_sigterm_to_all(
     assert whole.done["test_accuracy"] == f"{correct / 301:.4f}"
 
 
-@pytest.fixture
-def train(group_of_one, tmp_path):
-    """Train for two steps in this process, with tmp_path/c as the checkpoint."""
-
-    def train(model=None, dataset=None, **changes):
-        args = {"batch_size": 8, "epochs": 1, "lr": 0.01, "seed": 0, "workers": 0, "compile": False, "bf16": False}
-        args |= {"checkpoint": tmp_path / "c", "checkpoint_every": 100} | changes
-        model, dataset = model or ddp_mnist.build_model(), dataset or ddp_mnist.draw_digits(16, 0)
-        return ddp_mnist.train(model, dataset, ddp_mnist.Job(), torch.device("cpu"), Namespace(**args))
-
-    yield train
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
 def assert_refused(train, path, cause, **changes):
     before = path.read_bytes()
     with pytest.raises(ddp_mnist.Stop, match=f"cannot resume from {path}.*{cause}"):
@@ -203,3 +190,62 @@ def test_a_non_finite_loss_fails_the_run_and_keeps_the_good_checkpoint(launch, t
     assert not records(run.out, "done")
     saved = checkpoint(tmp_path / "c")
     assert saved["step"] == 5 and all(weight.isfinite().all() for weight in saved["model"].values())
+
+
+def test_other_epochs_are_refused_with_the_way_to_train_on(train, tmp_path):
+    train()
+    assert_refused(train, tmp_path / "c", f"--init-from {tmp_path / 'c'} and another --checkpoint", epochs=2)
+
+
+@pytest.mark.parametrize("form", ["checkpoint", "state dict"])
+def test_init_from_gives_the_weights_with_a_fresh_optimizer_and_schedule(train, tmp_path, form):
+    train(by_hand := ddp_mnist.build_model(), checkpoint=tmp_path / "old")
+    if form == "state dict":
+        torch.save(by_hand.state_dict(), tmp_path / "old")
+    train(by_hand, checkpoint=tmp_path / "by hand", epochs=2)
+    assert train(init_from=tmp_path / "old", epochs=2)[0] == 4
+    assert_same_weights(tmp_path / "c", tmp_path / "by hand")
+
+
+def test_an_existing_checkpoint_wins_over_init_from(train, tmp_path):
+    train()
+    torch.save(ddp_mnist.build_model().state_dict(), tmp_path / "other")
+    for init_from in "other", "absent":
+        train(model := ddp_mnist.build_model(), init_from=tmp_path / init_from)
+        torch.testing.assert_close(model.state_dict(), checkpoint(tmp_path / "c")["model"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent", "No such file"), ("linear", 'Missing.*"0.weight".*"bias"')])
+def test_a_missing_or_mismatched_init_from_is_named(train, tmp_path, name, cause):
+    torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "linear")
+    with pytest.raises(ddp_mnist.Stop, match=f"(?s)--init-from {tmp_path / name}.*{cause}"):
+        train(init_from=tmp_path / name)
+
+
+def test_a_checkpoint_that_is_a_symbolic_link_stays_one(train, tmp_path):
+    (tmp_path / "c").symlink_to("scratch/real")
+    train(checkpoint_every=1)
+    assert (tmp_path / "c").is_symlink() and checkpoint(tmp_path / "scratch/real")["step"] == 2
+
+
+def test_saving_holds_no_copy_of_the_model(group_of_one, tmp_path):
+    model = torch.nn.Linear(2000, 2000)
+    optimizer = torch.optim.SGD(model.parameters())
+    tracemalloc.start()
+    ddp_mnist.save(model, optimizer, {}, 1, ddp_mnist.Job(), tmp_path / "c")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1_000_000 < 16_000_000 < (tmp_path / "c").stat().st_size
+
+
+def test_a_save_that_runs_out_of_room_names_the_cause_and_keeps_the_old_file(group_of_one, tmp_path):
+    (tmp_path / "c").write_text("old")
+    model = torch.nn.Linear(2000, 2000)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8_000_000, limits[1]))
+    try:
+        with pytest.raises(ddp_mnist.Stop, match=r"cannot write.*File too large"):
+            ddp_mnist.save(model, torch.optim.SGD(model.parameters()), {}, 1, ddp_mnist.Job(), tmp_path / "c")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(tmp_path) == ["c"] and (tmp_path / "c").read_text() == "old"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from compiling import NO_PROBES
 from harness import TRAIN, edited_copy, records
 from training import NO_MIRRORS, SYNTHETIC, at_step, checkpoint
 
@@ -15,6 +16,7 @@ import ddp_mnist
 
 FLOAT64 = "torch.set_default_dtype(torch.float64)"
 
+RELEASED_KEYS = ["dataset", "world_size", "steps", "test_samples", "test_accuracy", "samples_per_s"]
 BATCH = 127  # 20 steps, and no rank count from 2 to 4 divides it
 
 
@@ -45,7 +47,10 @@ def plain_loop():
 
 @pytest.mark.parametrize(
     ("launcher", "count"),
-    [("spawn", 1), ("torchrun", 2), ("spawn", 3), pytest.param("nodes", 4, marks=pytest.mark.slow)],
+    [
+        ("torchrun", 2),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("spawn", 1), ("spawn", 3), ("nodes", 4)]),
+    ],
 )
 def test_weights_loss_and_accuracy_are_those_of_a_plain_loop(launch, tmp_path, hardware, plain_loop, launcher, count):
     hardware.exactly(count)
@@ -59,7 +64,8 @@ def test_weights_loss_and_accuracy_are_those_of_a_plain_loop(launch, tmp_path, h
     run.succeeds()
     name = launcher.replace("nodes", "torchrun")
     assert f"start launcher={name} backend={hardware.backend} world_size={count} " in run.out
-    assert checkpoint(tmp_path / "c")["step"] == 20
+    assert set(run.done) == {*RELEASED_KEYS, "test_loss"}
+    assert f" device={hardware.device}\n" in run.out and checkpoint(tmp_path / "c")["step"] == 20
     torch.testing.assert_close(checkpoint(tmp_path / "c")["model"], plain_loop.weights, rtol=0, atol=1e-10)
     assert float(records(run.out, "epoch=")[0]["loss"]) == pytest.approx(plain_loop.loss, abs=1e-6)
     assert (run.done["dataset"], run.done["steps"], run.done["test_samples"]) == ("synthetic", "20", "1000")
@@ -72,8 +78,8 @@ def test_weights_loss_and_accuracy_are_those_of_a_plain_loop(launch, tmp_path, h
 def test_resuming_at_another_world_size_gives_the_same_weights(launch, tmp_path, hardware, plain_loop):
     args = [SYNTHETIC, hardware.flag, f"--batch-size={BATCH}", "--checkpoint=c", "--checkpoint-every=7"]
     dies = edited_copy(TRAIN, tmp_path, FLOAT64, at_step(9, 0, "os._exit(1)"))
-    for rank in launch.ranks(hardware.up_to(2), dies, *args):
-        rank.fails()
+    launch.ranks(hardware.up_to(2), dies, *args)[0].fails()
+    launch.close()  # as a launcher would: under NCCL, the other rank may wait for minutes
     assert "resume step=7" in launch.ranks(1, edited_copy(TRAIN, tmp_path, FLOAT64), *args)[0].succeeds().out
     torch.testing.assert_close(checkpoint(tmp_path / "c")["model"], plain_loop.weights, rtol=0, atol=1e-10)
 
@@ -122,6 +128,22 @@ def test_one_sample_per_rank_and_an_empty_test_shard_work(launch, tmp_path, hard
     assert not any("gloo" in run.out.split("threads:")[1] for run in ranks)
 
 
+COMPILING = NO_PROBES | {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": 0}
+
+
+def kernels(cache):
+    return [*cache.rglob("*.main.so"), *cache.rglob("*.cubin")]
+
+
+@pytest.mark.slow
+def test_compile_builds_kernels_for_a_model_made_of_torchs_own_layers(launch, tmp_path, hardware):
+    env = COMPILING | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
+    (run,) = launch.ranks(1, TRAIN, SYNTHETIC, hardware.flag, "--compile", env=env)
+    assert float(run.succeeds().done["test_accuracy"]) > 0.9
+    assert any("max_pool" in path.read_text() for path in (tmp_path / "cache").rglob("*.py"))
+    assert kernels(tmp_path / "cache")
+
+
 @pytest.mark.slow
 def test_compile_and_bf16_work_under_a_bare_torchrun(launch, tmp_path, hardware):
     if hardware.device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
@@ -131,14 +153,15 @@ def test_compile_and_bf16_work_under_a_bare_torchrun(launch, tmp_path, hardware)
         def forward(self, logits):
             assert torch.compiler.is_compiling() == self.training
             assert (logits.dtype == torch.bfloat16) == self.training
-            return logits
+            return logits * 2 + 1
 
     def build_model():
         return nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10), Probe())
     """
     args = [SYNTHETIC, hardware.flag, "--compile", "--bf16", "--epochs=5", "--checkpoint=c"]
-    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
+    env = COMPILING | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
     run = launch.torchrun(hardware.up_to(2), edited_copy(TRAIN, tmp_path, probe), *args, env=env).succeeds()
+    assert kernels(tmp_path / "cache")
     assert [start["launcher"] for start in records(run.out, "start")] == ["torchrun"]
     assert float(run.done["test_accuracy"]) > 0.8
     assert list(checkpoint(tmp_path / "c")["model"]) == ["1.weight", "1.bias", "3.weight", "3.bias"]

@@ -55,10 +55,11 @@ def test_ctrl_c_ends_everything(training, launcher):
     run.fails(within=SOON)
 
 
-def test_sigkill_to_the_parent_leaves_no_orphans(training):
+@pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
+def test_sigkill_to_the_parent_leaves_no_orphans(training, launcher):
     # mp.spawn's own safeguard is a SIGINT on Linux. Ours must not need it.
     deaf = "def build_model(build=build_model):\n    signal.signal(signal.SIGINT, signal.SIG_IGN)\n    return build()"
-    run, _ = training("spawn", "--workers=1", edit=deaf)
+    run, _ = training(launcher, "--workers=1", edit=deaf)
     os.kill(run.pid, signal.SIGKILL)
     run.fails(within=SOON)
 
@@ -70,9 +71,61 @@ def test_a_killed_rank_fails_the_job(training):
 
 
 def test_a_frozen_rank_fails_the_job_within_the_timeout(training, hardware):
-    run, rank = training("spawn", "--timeout=8", count=hardware.exactly(2))
+    if hardware.device == "cuda":  # NCCL is slow to start, and its watchdog may speak first, in words of its own
+        timeout, grace, message = 60, 90, "imeout"
+    else:
+        timeout, grace, message = 8, SOON, "rank 0 waited --timeout 8 s"
+    run, rank = training("spawn", f"--timeout={timeout}", count=hardware.exactly(2))
     os.kill(rank, signal.SIGSTOP)
-    assert "timed out" in run.fails(within=8 + SOON + 60 * (hardware.device == "cuda")).err.lower()
+    run.fails(message, within=timeout + grace)
+
+
+def digits_whose_reads(action, of="train"):
+    """An edit that runs `action` in each read of a batch of one data set. `self.reads` counts them."""
+    return f"""
+    import ctypes
+
+    class Troubled(Digits):
+        reads = 0
+
+        def __getitems__(self, indices):
+            self.reads += 1
+            {action}
+            return super().__getitems__(indices)
+
+    def load_datasets(args):
+        sets = {{"train": draw_digits(6400, 0), "test": draw_digits(6400, 1)}}
+        sets["{of}"].__class__ = Troubled
+        return sets.values()
+    """
+
+
+def test_sigterm_is_honoured_within_a_few_steps_that_have_just_turned_slow(training, tmp_path):
+    run, _ = training("spawn", edit=digits_whose_reads("self.reads > 60 and (Path('slow').touch(), time.sleep(1.5))"))
+    run.until((tmp_path / "slow").exists)
+    os.kill(run.pid, signal.SIGTERM)
+    run.refuses("stopped by SIGTERM", within=SOON)
+    assert 59 <= checkpoint(tmp_path / "c")["step"] < 64
+
+
+def test_sigterm_during_a_long_evaluation_loses_no_step(training, tmp_path):
+    run, _ = training("spawn", edit=digits_whose_reads("Path('testing').touch(); time.sleep(1.5)", of="test"))
+    run.until((tmp_path / "testing").exists)
+    os.kill(run.pid, signal.SIGTERM)
+    run.refuses("stopped by SIGTERM at step 50 ", within=SOON)
+    assert checkpoint(tmp_path / "c")["step"] == 50 and "test_loss" not in run.out  # no result of half a test
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ranks_stuck_in_a_read_say_where_and_end_on_sigterm(training, hardware, workers):
+    # Locking a mutex twice is like a read from dead storage: Python never gets to run its signal handlers.
+    hang = "self.reads > 9 and [ctypes.CDLL(None).pthread_mutex_lock(m) for m in [ctypes.c_buffer(64)] * 2]"
+    timeout = 60 if hardware.device == "cuda" else 6
+    run, _ = training("spawn", f"--timeout={timeout}", f"--workers={workers}", edit=digits_whose_reads(hang))
+    run.until(lambda: ("in _next_data" if workers else "in __getitems__") in run.err)
+    assert run.process.poll() is None  # a long compile would look the same
+    os.kill(run.pid, signal.SIGTERM)
+    run.fails(within=timeout + SOON)
 
 
 def test_a_bug_in_a_loader_worker_keeps_its_traceback_and_ends_the_rank(launch, tmp_path, hardware):
@@ -101,4 +154,5 @@ def test_a_first_collective_that_never_returns_fails_with_advice(launch, tmp_pat
     # This stands in for broken peer-to-peer, where NCCL blocks beyond the reach of torch's timeout.
     script = edited_copy(TRAIN, tmp_path, "dist.all_reduce = lambda tensor: time.sleep(1000)")
     (run,) = launch.ranks(1, script, SYNTHETIC, hardware.flag, "--timeout=2")
-    run.refuses("first collective failed", "NCCL_P2P_DISABLE=1" if hardware.device == "cuda" else "Check", within=60)
+    advice = ["NCCL_P2P_DISABLE=1", "NCCL_NVLS_ENABLE=0"] if hardware.device == "cuda" else ["Check"]
+    run.refuses("first collective failed", *advice, within=60)

@@ -1,0 +1,285 @@
+"""A user's own task, put into the top section alone, trains as it would in a plain loop."""
+
+import itertools
+import math
+import time
+from argparse import Namespace
+from collections import namedtuple
+from functools import partial
+from textwrap import dedent
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import TRAIN, edited_copy, records
+from torch import nn
+from training import SYNTHETIC, at_step, checkpoint
+
+import ddp_mnist
+
+# Dict batches, padding, a loss per token, two learning rates, and sequences with no token to predict.
+SEQUENCES = """
+    def load_datasets(args):
+        rng = np.random.RandomState(1)
+        samples = [torch.tensor(rng.randint(7, size=rng.choice([1, 1, 2, 5, 9]))) for _ in range(70)]
+        return samples[:47], samples[47:]
+
+    def collate(batch):
+        padded = nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=-1)
+        return {"ids": (padded[:, :-1].clamp(min=0), [padded[:, 1:]]), "note": "no tensor"}
+
+    def build_model():
+        return nn.ModuleDict({"embed": nn.Embedding(7, 5), "head": nn.Linear(5, 7)}).double()
+
+    def compute_metrics(model, batch):
+        tokens, (labels,) = batch["ids"]
+        assert batch["note"] == "no tensor"
+        logits, labels = model.head(model.embed(tokens).cumsum(1).tanh())[labels >= 0], labels[labels >= 0]
+        loss = F.cross_entropy(logits, labels, reduction="none")
+        return {"loss": loss, "length": (batch["ids"][1][0] >= 0).sum(1)}
+
+    def build_optimizer(model, args):
+        groups = [{"params": model.embed.parameters(), "lr": 1.0}, {"params": model.head.parameters()}]
+        return torch.optim.SGD(groups, args.lr, momentum=0.9)  # unlike Adam, it feels the gradient's scale
+
+    def lr_factor(step, total):
+        return np.cos(step / total)
+"""
+ARGS = ["--batch-size=11", "--epochs=2", "--lr=0.1", "--checkpoint=c"]
+
+
+@pytest.fixture(scope="module")
+def plain_loop():
+    """One sequence at a time, with no padding, no loader and torch's own scheduler."""
+    exec(dedent(SEQUENCES), task := {"np": np, "torch": torch, "nn": nn})
+    train_set, test_set = task["load_datasets"](None)
+    ddp_mnist.seed_everything(torch.device("cpu"), 0)
+    model = task["build_model"]()
+    optimizer = task["build_optimizer"](model, Namespace(lr=0.1))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: math.cos((done + 1) / 8))
+
+    def losses(samples):
+        logits = torch.cat([model.head(model.embed(sample[:-1]).cumsum(0).tanh()) for sample in samples])
+        return F.cross_entropy(logits, torch.cat([sample[1:] for sample in samples]), reduction="none")
+
+    epochs = []
+    for epoch in range(2):
+        seen = []
+        for batch in np.random.RandomState([0, epoch]).permutation(47)[:44].reshape(4, 11):
+            optimizer.zero_grad()
+            seen.append(losses([train_set[index] for index in batch]))
+            seen[-1].mean().backward()
+            optimizer.step()
+            schedule.step()
+        tested = {"test_loss": losses(test_set).mean().item(), "test_length": len(losses(test_set)) / 23}
+        epochs.append({"epoch": epoch + 1, "step": 4 * epoch + 4, "loss": torch.cat(seen).mean().item()} | tested)
+    return Namespace(weights=model.state_dict(), epochs=epochs)
+
+
+def numbers(record, keys):
+    return {key: float(record[key]) for key in keys}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_padded_sequences_give_a_plain_loops_weights_and_metrics(launch, tmp_path, hardware, plain_loop, count):
+    each_size = """
+    def train(model, dataset, job, device, args, *rest, real=train):
+        for args.micro_batch_size in None, 1, 2:
+            args.checkpoint = Path(f"c{args.micro_batch_size}")
+            result = real(copy.deepcopy(model), dataset, job, device, args, *rest)
+        return result
+    """
+    script = edited_copy(TRAIN, tmp_path, SEQUENCES, each_size)
+    first, *_ = [run.succeeds() for run in launch.ranks(hardware.exactly(count), script, hardware.flag, *ARGS)]
+    for size in None, 1, 2:
+        torch.testing.assert_close(checkpoint(tmp_path / f"c{size}")["model"], plain_loop.weights, rtol=0, atol=1e-10)
+    for line, expected in zip(records(first.out, "epoch="), plain_loop.epochs * 3, strict=True):
+        assert numbers(line, line) == pytest.approx(expected, abs=1e-6)
+    (done,) = records(first.out, "done")
+    assert (done["test_loss"], done["test_samples"]) == (line["test_loss"], "23") and "warning" not in first.err
+
+
+@pytest.mark.slow
+def test_every_group_keeps_its_peak_on_resuming_with_other_micro_batches(launch, tmp_path, hardware, plain_loop):
+    dies = edited_copy(TRAIN, tmp_path, SEQUENCES, "lr_factor = lambda s, t, f=lr_factor: f(s, t) + 0 // (s - 6)")
+    launch.ranks(1, dies, hardware.flag, *ARGS, "--checkpoint-every=1")[0].fails("ZeroDivisionError")
+    script = edited_copy(TRAIN, tmp_path, SEQUENCES)
+    assert "resume step=5" in launch.ranks(1, script, hardware.flag, *ARGS, "--micro-batch-size=3")[0].succeeds().out
+    torch.testing.assert_close(checkpoint(tmp_path / "c")["model"], plain_loop.weights, rtol=0, atol=1e-10)
+
+
+def test_micro_batches_cap_the_model_and_gradients_are_exchanged_once_a_step(train, monkeypatch):
+    sizes, exchanges = [], []
+
+    def count(_, bucket):
+        exchanges.append(bucket)
+        (future := torch.futures.Future()).set_result(bucket.buffer())
+        return future
+
+    def counting_ddp(*args, real=ddp_mnist.DistributedDataParallel, **kwargs):
+        (ddp := real(*args, **kwargs)).register_comm_hook(None, count)
+        return ddp
+
+    monkeypatch.setattr(ddp_mnist, "DistributedDataParallel", counting_ddp)
+    (model := ddp_mnist.build_model()).register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    train(model, test_set=ddp_mnist.draw_digits(9, 1), micro_batch_size=3)
+    assert sizes == [3, *[3, 3, 2] * 3, 1] and len(exchanges) == 1 + 2  # the warm-up comes first
+
+
+@pytest.mark.parametrize("form", ["scalar", "skips"])
+def test_a_regression_with_a_scalar_loss_or_with_no_items(train, monkeypatch, form):
+    def compute_metrics(model, batch):
+        inputs, targets = batch
+        if form == "scalar":
+            return {"loss": F.mse_loss(model(inputs), targets)}
+        return {"loss": (model(inputs) - targets) ** 2 if targets.sum() > 0 else torch.empty(0)}
+
+    monkeypatch.setattr(ddp_mnist, "compute_metrics", compute_metrics)
+    monkeypatch.setattr(ddp_mnist, "build_optimizer", lambda model, _: torch.optim.SGD(model.parameters(), 0.5))
+    monkeypatch.setattr(ddp_mnist, "lr_factor", lambda *_: 1)
+    targets = [1.0, 2.0, 4.0, 8.0, -5.0]
+    data, report = [(torch.ones(1), torch.tensor([target])) for target in targets], {}
+    model = nn.Linear(1, 1, bias=False)  # one such step lands on the mean target
+    train(model, data, data, report, batch_size=5, micro_batch_size=2 if form == "scalar" else 1)
+    counted = targets if form == "scalar" else targets[:4]
+    assert model.weight.item() == pytest.approx(np.mean(counted))
+    assert float(report["test_loss"]) == pytest.approx(np.var(counted))
+
+
+def test_unused_parameters_fail_as_the_readme_says_and_ddps_option_cures_it(train, monkeypatch):
+    def model():
+        (model := nn.Linear(28, 10)).unused = nn.Parameter(torch.ones(1))
+        return nn.Sequential(nn.AvgPool2d((28, 1)), nn.Flatten(), model)
+
+    with pytest.raises(RuntimeError, match="Expected to have finished reduction in the prior iteration"):
+        train(model())
+    with_option = partial(ddp_mnist.DistributedDataParallel, find_unused_parameters=True)
+    monkeypatch.setattr(ddp_mnist, "DistributedDataParallel", with_option)
+    assert train(model(), micro_batch_size=3)[0] == 2
+
+
+def test_the_default_metrics_are_right_for_a_label_per_pixel(train):
+    torch.manual_seed(0)
+    images, labels, report = torch.randn(16, 1, 5, 6), torch.randint(3, (16, 5, 6)), {}
+    data = list(zip(images, labels, strict=True))
+    train(model := nn.Conv2d(1, 3, 1), data, data, report)
+    assert report["test_accuracy"] == f"{(model(images).argmax(1) == labels).double().mean():.4f}"
+    expected = F.cross_entropy(model(images), labels, label_smoothing=0.2).item()
+    assert float(report["test_loss"]) == pytest.approx(expected)
+
+
+def test_a_batchs_tensors_move_and_all_else_stays():
+    pair = namedtuple("pair", "x y")
+    batch = {"a": [pair(torch.ones(1), "text"), (None, torch.ones(2))], "b": {3}}
+    moved = ddp_mnist._map_tensors(lambda tensor: len(tensor), batch)
+    assert moved == {"a": [pair(1, "text"), (None, 2)], "b": {3}} and moved["a"][0].y == "text"
+    assert isinstance(batch["a"][0].x, torch.Tensor)
+
+
+def normalised():
+    return nn.Sequential(nn.BatchNorm2d(1), nn.BatchNorm2d(1), nn.Flatten(), nn.Dropout(), nn.Linear(784, 10))
+
+
+def test_a_model_that_arrives_in_eval_mode_is_trained_in_train_mode(train, capsys):
+    train(model := normalised().eval(), test_set=ddp_mnist.draw_digits(4, 1), epochs=2)
+    assert model[0].num_batches_tracked == 4 and capsys.readouterr().err == ""
+
+
+def test_a_frozen_part_stays_in_eval_mode_through_evaluations_with_a_note(train, capsys):
+    (model := normalised())[1].eval()
+    train(model, test_set=ddp_mnist.draw_digits(4, 1), epochs=2)
+    assert (model[0].num_batches_tracked, model[1].num_batches_tracked) == (4, 0)
+    assert "1 module(s), from 1 on, stay in eval mode" in capsys.readouterr().err
+
+
+def test_each_epoch_is_evaluated_once_and_changes_neither_weights_nor_speed(train, monkeypatch):
+    ticks, reads, results = itertools.count(), [], []
+
+    class Slow(list):
+        def __getitem__(self, index):
+            reads.append(torch.rand(1))
+            return super().__getitem__(index)
+
+    # A clock on which a read of the test set takes an hour, and all else next to nothing.
+    monkeypatch.setattr(time, "monotonic", lambda: 3600 * len(reads) + next(ticks) / 1000)
+    for test_set in [], Slow([ddp_mnist.draw_digits(1, 1)[0]]):
+        torch.manual_seed(0)
+        _, speed = train(model := normalised(), test_set=test_set, epochs=3, checkpoint=None)
+        results.append(model.state_dict())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert len(reads) == 3 and speed > 48
+
+
+def test_the_loop_reads_values_from_the_device_only_now_and_then(train, monkeypatch):
+    reads = []
+    monkeypatch.setattr(ddp_mnist, "build_optimizer", lambda model, _: torch.optim.SGD(model.parameters()))
+    monkeypatch.setattr(torch.Tensor, "item", lambda self, real=torch.Tensor.item: reads.append(1) or real(self))
+    train(dataset=ddp_mnist.draw_digits(200, 0), batch_size=1)
+    assert 0 < len(reads) < 40
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_step_never_waits_for_the_gpu(launch, tmp_path):
+    forbid = """
+    def lr_factor(step, total):
+        torch.cuda.set_sync_debug_mode("error" if 5 <= step < 15 else "default")
+        return 1
+    """
+    script = edited_copy(TRAIN, tmp_path, forbid)
+    assert (
+        launch.ranks(1, script, SYNTHETIC, "--device=cuda", "--micro-batch-size=50")[0].succeeds().done["steps"] == "20"
+    )
+
+
+def test_a_data_set_that_opens_its_file_on_first_use_is_read_only_in_loader_workers(train):
+    class Lazy(list):
+        def __getitem__(self, index):
+            assert torch.utils.data.get_worker_info(), "the rank's file handle would be shared by its workers"
+            return super().__getitem__(index)
+
+    data = Lazy(ddp_mnist.draw_digits(16, 0))
+    assert train(dataset=data, test_set=data, workers=2, epochs=2)[0] == 4
+
+
+@pytest.mark.slow
+def test_ranks_that_disagree_are_refused_with_both_values(launch, tmp_path, hardware):
+    each_difference = """
+    def train(model, dataset, job, device, args, *_, real=train):
+        for key in "seed", "lr", "epochs", "batch_size", "samples", "test_samples":
+            mine = argparse.Namespace(**vars(args), samples=256, test_samples=9)
+            vars(mine)[key] += job.rank
+            try:
+                real(model, draw_digits(mine.samples, 0), job, device, mine, draw_digits(mine.test_samples, 1))
+            except Stop as stop:
+                print(stop, flush=True)
+        return real(model, dataset, job, device, argparse.Namespace(**vars(args) | {"seed": job.rank}))
+    """
+    script = edited_copy(TRAIN, tmp_path, each_difference, at_step(1, 0, "print('stepped')"))
+    first, second = launch.ranks(hardware.exactly(2), script, SYNTHETIC, hardware.flag)
+    first.refuses("disagree: seed=0 on rank 0, but seed=1 on rank 1")
+    second.refuses()
+    for key, value in {"lr": 0.01, "epochs": 1, "batch_size": 128, "samples": 256, "test_samples": 9}.items():
+        assert f" {key}={value} on rank 0, but {key}={value + 1} on rank 1" in first.out
+    assert "stepped" not in first.out
+
+
+@pytest.mark.slow
+def test_labels_from_a_set_are_warned_of_and_random_augmentation_is_not(launch, tmp_path):
+    labels = """
+    class Noisy(list):
+        def __getitem__(self, index):
+            return torch.rand(1, 28, 28) + random.random() + np.random.rand(), super().__getitem__(index)
+
+    def train(model, dataset, job, device, args, *_, real=train):
+        for order in sorted, list:
+            sys.stderr.write(f"<{order.__name__}>")
+            classes = order({f"class{index}" for index in range(10)})
+            result = real(model, Noisy(classes.index(f"class{i % 10}") for i in range(128)), job, device, args)
+        return result
+    """
+    script, env = edited_copy(TRAIN, tmp_path, labels), {"PYTHONHASHSEED": "{rank}"}
+    first, _ = [run.succeeds() for run in launch.ranks(2, script, SYNTHETIC, "--device=cpu", "--workers=1", env=env)]
+    assert first.err.startswith("<sorted><list>warning: ranks 0 and 1 read different samples") and "a set" in first.err
