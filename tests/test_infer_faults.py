@@ -63,7 +63,7 @@ def test_a_signal_ends_all_processes(launch, tmp_path, hardware, target, signum)
     run = launch.spawn(2, script, hardware.flag, ENDLESS).until(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
     os.kill({"worker": int(next(tmp_path.glob("*.pid")).stem), "group": -run.pid, "parent": run.pid}[target], signum)
     run.refuses(within=SOON)
-    assert assert_whole(tmp_path / "outputs") >= 32
+    assert assert_whole(tmp_path / "outputs") >= 16  # each worker's second batch may still be on its way
 
 
 def test_a_worker_killed_while_it_waits_for_a_slow_producer_is_noticed(launch, tmp_path, hardware):
@@ -79,6 +79,34 @@ def test_a_worker_killed_while_it_waits_for_a_slow_producer_is_noticed(launch, t
     launch.spawn(1, script, hardware.flag, ENDLESS, "--batch-size=10000").refuses("SIGKILL", within=60)
 
 
+def test_sigkill_to_torchrun_leaves_no_orphans(launch, tmp_path, hardware):
+    run = launch.torchrun(1, INFER, hardware.flag, ENDLESS).until(lambda: list(tmp_path.glob("outputs/*.pt")))
+    os.kill(run.pid, signal.SIGKILL)
+    run.fails(within=SOON)
+
+
+def test_a_worker_stuck_in_a_read_says_where(launch, tmp_path, hardware):
+    (tmp_path / "x.png").touch()
+    script = edited_copy(INFER, tmp_path, "def load_tensor(path):\n    time.sleep(1000)")
+    run = launch.spawn(1, script, hardware.flag, "--inputs=.", "--timeout=3")
+    run.until(lambda: "in load_tensor" in run.err)
+    assert run.process.poll() is None
+
+
+def test_a_stuck_read_does_not_hide_the_models_error(launch, tmp_path, hardware):
+    for name in "xy":
+        (tmp_path / f"{name}.png").touch()
+    edit = """
+    build_model = nn.Module  # has no forward
+
+    def load_tensor(path):
+        time.sleep(1000 * (path.name == "y.png"))
+        return torch.ones(1)
+    """
+    script = edited_copy(INFER, tmp_path, edit)
+    launch.spawn(1, script, hardware.flag, "--inputs=.", "--batch-size=1").fails("NotImplementedError", within=60)
+
+
 def test_workers_that_quit_with_exit_0_fail_the_run(launch, tmp_path, hardware):
     script = edited_copy(INFER, tmp_path, in_forward("sys.exit(0)"))
     launch.spawn(1, script, hardware.flag).refuses("exited before the work was done", within=60)
@@ -86,7 +114,7 @@ def test_workers_that_quit_with_exit_0_fail_the_run(launch, tmp_path, hardware):
 
 def test_a_failing_producer_ends_the_workers(launch, tmp_path, hardware):
     script = edited_copy(INFER, tmp_path, "planted = lambda b, seed, i: (torch.rand(64, 64), 1 // (100 - i))")
-    launch.python(script, hardware.flag).fails("ZeroDivisionError", within=60)
+    launch.spawn(1, script, hardware.flag).fails("ZeroDivisionError", within=60)  # many workers' queue would hold all
     assert 0 < assert_whole(tmp_path / "outputs") < 100
 
 
@@ -97,7 +125,7 @@ def test_a_worker_killed_while_writing_leaves_no_partial_output(launch, tmp_path
         INFER, tmp_path, "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))", in_forward(limit)
     )
     launch.spawn(1, script, hardware.flag).refuses("SIGXFSZ", within=60)
-    assert assert_whole(tmp_path / "outputs") == 16
+    assert 8 <= assert_whole(tmp_path / "outputs") <= 16  # the second batch is written during the third
 
 
 @pytest.mark.parametrize("write", ["b.mul_(2)", "b.data.mul_(2)"])
@@ -158,7 +186,7 @@ def test_50000_inputs_need_few_descriptors_and_little_memory(with_tmpfs, tmp_pat
                     print(sum(int(text.split("RssAnon:")[1].split()[0]) for text in status))
                 yield str(index), torch.full((2000,), index, dtype=torch.int32)
 
-        run(inputs(), torch.ones(1), "out", batch_size=32, device=sys.argv[1])
+        run(inputs(), torch.ones(1), "out", batch_size=32, device=sys.argv[1], nprocs=1)  # none starts late
     """
     run = with_tmpfs("/dev/shm", "64m", edited_copy(INFER, tmp_path, many), hardware.device).succeeds()
     early_kb, late_kb = map(int, run.out.split())
@@ -177,7 +205,7 @@ def test_four_workers_share_one_copy_of_b(launch, tmp_path):
     build_model = Waits
 
     def main():
-        run(((str(i), torch.ones(1)) for i in range(4)), torch.ones(int(sys.argv[1])), "out" + sys.argv[1], **OPTIONS)
+        run(((str(i), torch.ones(1)) for i in range(8)), torch.ones(int(sys.argv[1])), "out" + sys.argv[1], **OPTIONS)
 
     OPTIONS = {"nprocs": 4, "batch_size": 1, "device": "cpu"}
     """

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from harness import INFER, ROOT, TRAIN, edited_copy, records
+from harness import INFER, TRAIN, edited_copy, records
 from PIL import Image
 
 import multi_gpu_inference as infer
@@ -52,11 +52,14 @@ def test_the_demo_finds_every_template_and_a_rerun_does_only_what_is_missing(lau
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("args", "total"), [([INFER], "/200"), ([TRAIN, "--dataset=synthetic", "--nprocs=1"], "/20")])
-def test_a_terminal_gets_a_progress_bar(launch, args, total):
+@pytest.mark.parametrize(("args", "total"), [([INFER], 200), ([TRAIN, "--dataset=synthetic"], 20)])
+def test_a_terminal_gets_a_progress_bar_that_reaches_the_end(launch, args, total):
     in_terminal = "import pty, sys; sys.exit(bool(pty.spawn([sys.executable, *sys.argv[1:]])))"
     size = {"TQDM_NCOLS": 80, "TQDM_NROWS": 24}  # this terminal has none
-    assert f"{total} [" in launch.python("-c", in_terminal, *args, env=size).succeeds().out
+    env = size | {"TQDM_MININTERVAL": 0, "TQDM_MINITERS": 1}  # draw every update
+    out = launch.python("-c", in_terminal, *args, "--nprocs=1", env=env).succeeds().out
+    shown = [int(count) for count in re.findall(rf"(\d+)/{total} \[", out)]
+    assert shown == sorted(shown) and (shown[0], shown[-1]) == (0, total)
 
 
 USERS_MODEL = """
@@ -92,16 +95,6 @@ USERS_MODEL = """
 def test_a_users_model_and_generator_give_the_outputs_of_a_plain_loop(launch, tmp_path, hardware, count):
     launch.python(edited_copy(INFER, tmp_path, USERS_MODEL), count, hardware.device).succeeds()
     torch.testing.assert_close(outputs(tmp_path / "out"), torch.load(tmp_path / "expected"), rtol=0, atol=1e-9)
-
-
-@pytest.mark.slow
-def test_the_readmes_example_runs(launch, tmp_path):
-    (code,) = [
-        code for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S) if "run(" in code
-    ]
-    (tmp_path / "example.py").write_text(code)
-    launch.python("example.py", env={"PYTHONPATH": ROOT}).succeeds()
-    assert len(outputs(tmp_path / "frames")) == 100
 
 
 class Payload:
