@@ -78,6 +78,21 @@ def test_too_few_gpus_is_an_error(driver):
         own_gpus(pin_gpu(Job(local_rank=4, local_size=5)), "auto")
 
 
+def test_with_no_argument_the_pin_finds_its_rank_and_refuses_too_few_gpus(driver):
+    os.environ.update(TORCHELASTIC_RUN_ID="x", RANK="7", WORLD_SIZE="10", LOCAL_RANK="2", LOCAL_WORLD_SIZE="5")
+    pin_gpu()
+    assert driver == [["2"]]
+    os.environ.update(LOCAL_RANK="4", CUDA_VISIBLE_DEVICES="0,1,2,3")
+    with pytest.raises(SystemExit, match="5 ranks on this node but 4 GPU"):
+        pin_gpu()
+
+
+def test_with_no_argument_under_mp_spawn_the_pin_does_not_put_every_rank_on_one_gpu(driver, monkeypatch):
+    monkeypatch.setattr(share.mp, "parent_process", object)
+    with pytest.raises(SystemExit, match=r"cannot tell which rank.*LOCAL_RANK"):
+        pin_gpu()
+
+
 def test_a_pin_that_comes_too_late_is_an_error(driver):
     torch.cuda.is_available()
     with pytest.raises(SystemExit, match="too late: CUDA started with 4 GPUs"):

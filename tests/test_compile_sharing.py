@@ -6,16 +6,11 @@ import signal
 from argparse import Namespace
 
 import pytest
-from compiling import CountingCompiler
+from compiling import NO_PROBES, CountingCompiler
 from harness import COMPILE, Launcher, edited_copy, records
 
 pytestmark = pytest.mark.slow
 CPU = "--device=cpu"
-
-
-@pytest.fixture
-def compiler(tmp_path):
-    return CountingCompiler(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +37,8 @@ def bundle(first_job, tmp_path):
 
 def sources(run):
     lines = records(run.out, "rank=")
+    assert set(lines[0]) == {"rank", "device", "source", "compile_s", "cache_hits", "cache_misses", "max_error"}
+    assert set(run.done) == {"world_size", "followers_missed"}
     assert all(float(line["max_error"]) < 1e-4 for line in lines)
     assert all(line["cache_misses"] == "0" != line["cache_hits"] for line in lines if line["source"] != "compiled")
     return [line["source"] for line in lines]
@@ -105,7 +102,7 @@ def test_results_that_differ_from_eager_fail_the_run(launch, tmp_path, first_job
 
 def test_no_share_lets_every_rank_compile(launch, compiler, hardware):
     count, args = hardware.up_to(2), [hardware.flag, "--no-share", "--inference", "--num-layers=1"]
-    leader, *_ = [run.succeeds() for run in launch.ranks(count, COMPILE, *args, env=compiler.env)]
+    leader, *_ = [run.succeeds() for run in launch.ranks(count, COMPILE, *args, env=compiler.env | NO_PROBES)]
     assert sources(leader) == ["compiled"] * count and set(compiler.runs) == set(range(count))
 
 
@@ -138,7 +135,7 @@ def test_the_function_keeps_the_models_state_and_works_in_a_users_cache(launch, 
     (tmp_path / "real/ab/unrelated.main.so").touch()
     (tmp_path / "cache0").symlink_to("real")
     script = edited_copy(COMPILE, tmp_path, users_program)
-    envs = [compiler.env | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / f"cache{node}"} for node in (0, 1)]
+    envs = [compiler.env | NO_PROBES | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / f"cache{node}"} for node in (0, 1)]
     leader, follower = [run.succeeds() for run in launch.nodes(1, [[script]] * 2, envs)]
     assert set(compiler.runs) == {0} and "warning" not in follower.err
     assert (tmp_path / "notes.txt").read_text() == "my notes" and "not a readable bundle" in leader.err
