@@ -2,18 +2,21 @@
 
 import ast
 import os
+import shutil
+import sys
 
 import pytest
 import torch
-from harness import COMPILE, INFER, TRAIN, edited_copy
+from harness import COMPILE, INFER, TRAIN, edited_copy, free_port
 
 import compile_cache_share
 import ddp_mnist
 import multi_gpu_inference
 from ddp_mnist import Job, find_job, own_gpus
 
-IN_ALL = ["Job", "find_job", "own_gpus", "share_cores", "exit_with_parent", "warn", "emit", "at_least"]
+IN_ALL = ["Job", "find_job", "own_gpus", "share_cores", "_own_cores", "exit_with_parent", "warn", "emit", "at_least"]
 WHERE_RANKS_MEET = ["rendezvous_url", "connect", "gather", "spawned", "launch", "plan_job"]
+WHERE_RANKS_MEET += ["_name_this_attempt", "_resolve", "_choose_gloo_interface"]
 
 
 @pytest.mark.parametrize(("script", "names"), [(INFER, IN_ALL), (COMPILE, IN_ALL + WHERE_RANKS_MEET)])
@@ -115,8 +118,8 @@ def test_cores_are_divided_unless_the_user_has_chosen(monkeypatch, env, job, thr
 
 INVALID = {
     ddp_mnist: "--epochs=0 --lr=0 --lr=nan --lr=inf --batch-size=0 --batch-size=1 --checkpoint-every=0 --workers=-1 "
-    "--nprocs=0 --seed=-1 --seed=4294967296 --timeout=0 --dataset=cifar --epochs=1.5",
-    multi_gpu_inference: "--num-inputs=0 --batch-size=0 --nprocs=0 --inputs=x --shared=x",
+    "--nprocs=0 --seed=-1 --seed=4294967296 --timeout=0 --dataset=cifar --epochs=1.5 --micro-batch-size=0",
+    multi_gpu_inference: "--num-inputs=0 --batch-size=0 --nprocs=0 --inputs=x --shared=x --timeout=0",
     compile_cache_share: "--hidden-size=0 --num-layers=0 --compile-timeout=0 --nprocs=0 --bundle=x,--no-share",
 }
 
@@ -130,10 +133,63 @@ def test_an_invalid_value_is_refused_before_any_process_starts(monkeypatch, caps
     monkeypatch.setattr(module.mp, "spawn", lambda *_, **__: pytest.fail("processes were started"))
     with pytest.raises(SystemExit) as stop:
         module.main()
-    assert args.split("=")[0] in (capsys.readouterr().err + str(stop.value.code)).split("error:")[1]
+    message = (capsys.readouterr().err + str(stop.value.code)).split("error:")[1]
+    assert args.split("=")[0] in message and "unrecognized" not in message
 
 
 def test_nprocs_under_a_launcher_is_refused():
     os.environ.update(TORCHELASTIC_RUN_ID="x", RANK="0", WORLD_SIZE="2")
     with pytest.raises(SystemExit, match="torchrun sets the number"):
         ddp_mnist.plan_job(2, "cpu")
+
+
+@pytest.mark.parametrize("flag", ["--local-rank=1", "--local_rank=1"])
+@pytest.mark.parametrize("module", INVALID, ids=lambda module: module.__name__)
+def test_the_flag_of_torch_distributed_launch_is_accepted(monkeypatch, module, flag):
+    monkeypatch.setattr("sys.argv", ["script", flag, "--seed=3"])
+    assert module.parse_args().seed == 3
+
+
+@pytest.mark.slow
+def test_torch_distributed_launch_trains(launch):
+    launcher = ["-m", "torch.distributed.launch", "--nproc_per_node=2", f"--master_port={free_port()}"]
+    assert launch.python(*launcher, TRAIN, "--dataset=synthetic", "--device=cpu").succeeds().done["world_size"] == "2"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["mpirun.openmpi --allow-run-as-root --oversubscribe", "mpiexec.mpich"])
+def test_mpirun_is_refused_with_the_command_to_use(launch, command):
+    if not shutil.which(command.split()[0]):
+        pytest.skip("needs: apt-get install openmpi-bin mpich")
+    run = launch.start(*command.split(), "-host", "localhost:2", "-n", 2, sys.executable, TRAIN, "--dataset=synthetic")
+    assert "start" not in run.refuses("each copy would run alone", "torchrun --nproc_per_node").out
+
+
+def test_sruns_own_mpi_variables_are_not_taken_for_mpiexecs():
+    os.environ.update(SLURM_STEP_ID="0", SLURM_STEP_NUM_TASKS="2", SLURM_PROCID="1", SLURM_LOCALID="0", PMI_SIZE="2")
+    assert find_job().launcher == "srun"
+    os.environ.update(MPI_LOCALNRANKS="2")  # mpiexec in an allocation starts its helpers through srun
+    with pytest.raises(SystemExit, match="mpiexec"):
+        find_job()
+
+
+def test_tasks_that_each_see_all_gpus_are_not_bound_whatever_slurm_gpus_per_task_says():
+    os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_GTIDS="0,1", SLURM_PROCID="1", SLURM_LOCALID="1")
+    os.environ.update(SLURM_GPUS_ON_NODE="2", CUDA_VISIBLE_DEVICES="0,1", SLURM_GPUS_PER_TASK="1")  # --gpu-bind=none
+    assert not find_job().gpus_bound
+
+
+def test_the_advice_on_nccl_names_its_usual_cures(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda *_: None)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: int("no GPU"))
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    monkeypatch.setattr("threading.Timer.start", lambda _: None)
+    with pytest.raises(SystemExit):
+        ddp_mnist.connect(Job(), f"file://{tmp_path}/store", torch.device("cuda"), 9)
+    assert "NCCL_P2P_DISABLE=1 or NCCL_NVLS_ENABLE=0" in capsys.readouterr().err
+
+
+def test_an_edit_that_replaces_nothing_is_noticed(tmp_path):
+    with pytest.raises(AssertionError, match="build_modle"):
+        edited_copy(TRAIN, tmp_path, "def build_modle(): ...")
