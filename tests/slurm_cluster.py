@@ -1,5 +1,6 @@
 """A throwaway Slurm cluster: two nodes on loopback, two pretend GPUs each, and all state in one folder."""
 
+import copy
 import getpass
 import os
 import re
@@ -99,6 +100,12 @@ class Job:
 
     def __getitem__(self, field):
         return re.search(rf"\b{field}=(\S+)", self.cluster.ask("scontrol", "show", "job", self.id))[1]
+
+    def task(self, index):
+        """One task of this job array."""
+        task = copy.copy(self)
+        task.id = f"{self.id}_{index}"
+        return task
 
     @property
     def log(self):

@@ -52,7 +52,7 @@ def test_a_batch_script_without_srun_exits_at_once(sbatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("gpus", ["--gres=gpu:2", "--gpus-per-task=1", "--gres=gpu:1"])
 def test_each_task_takes_its_own_gpu_or_is_refused(sbatch, tmp_path, gpus):
-    job = sbatch("--ntasks-per-node=2", gpus, f"--wrap=srun $PYTHON {edited_copy(INFER, tmp_path, REPORT)}")
+    job = sbatch("--nodes=1", "--ntasks=2", gpus, f"--wrap=srun $PYTHON {edited_copy(INFER, tmp_path, REPORT)}")
     if gpus == "--gres=gpu:1":
         assert "2 ranks on this node but 1 GPU" in job.ends("FAILED").log
     else:
@@ -77,6 +77,13 @@ def test_an_unknown_first_node_is_an_error_not_localhost(tmp_path):
     os.environ.update(PATH=str(tmp_path), SLURM_STEP_NODELIST="n[1-2]")  # as in a container without scontrol
     with pytest.raises(SystemExit, match=r"cannot determine the first node's address.*MASTER_ADDR"):
         ddp_mnist.rendezvous_url(ddp_mnist.Job("srun", 1, 2, 0, 1))
+
+
+def test_where_node_details_are_hidden_the_nodes_name_is_used(tmp_path):
+    (tmp_path / "scontrol").write_text('#!/bin/sh\n[ "$2" = hostnames ] && echo n1 n2')
+    (tmp_path / "scontrol").chmod(0o755)
+    os.environ.update(PATH=str(tmp_path), SLURM_STEP_NODELIST="n[1-2]", MASTER_PORT="7")
+    assert ddp_mnist.rendezvous_url(ddp_mnist.Job("srun", 1, 2, 0, 1)) == "tcp://n1:7"
 
 
 def test_jobs_and_steps_that_share_a_node_get_different_ports():

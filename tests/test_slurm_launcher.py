@@ -2,9 +2,13 @@
 
 import importlib.util
 import json
+import shutil
+import socket
+import sys
 import textwrap
 
 import pytest
+from compiling import NO_PROBES
 from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy, records
 from training import NO_MIRRORS, SYNTHETIC, assert_same_weights, at_step, checkpoint
 
@@ -58,7 +62,7 @@ def test_tasks_get_torchruns_variables_their_cpus_and_their_arguments_intact(sba
     [
         ("--gres=none --ntasks=2", [("0", None), ("1", None)]),
         ("--gres=none --gpus-per-node=2 --ntasks-per-node=2", [("0", "0,1"), ("1", "0,1")]),
-        ("--gres=none --gpus-per-task=1 --ntasks-per-node=2", [("0", "0"), ("0", "1")]),
+        ("--gres=none --gpus-per-task=1 --nodes=1 --ntasks=2", [("0", "0"), ("0", "1")]),
     ],
 )
 def test_local_rank_is_a_valid_gpu_index_however_gpus_are_requested(sbatch, script, options, expected):
@@ -78,6 +82,82 @@ def test_local_rank_is_a_valid_gpu_index_however_gpus_are_requested(sbatch, scri
 )
 def test_a_mistake_is_refused_at_once(sbatch, args, message):
     assert message in sbatch(*args, SYNTHETIC).ends("FAILED", within=30).log
+
+
+@pytest.mark.parametrize(
+    ("options", "tasks", "threads"),
+    [
+        ("--tasks-per-node=2 --gres=gpu:2 --cpus-per-task=2 --mem=10G --time=12:00:00", 2, "2"),
+        ("--mem-per-cpu=1G", 1, "1"),
+        ("--mem-per-gpu=1G", 1, "1"),
+        ("--mem=0", 1, "1"),
+        ("--cpus-per-gpu=3 --gres=gpu:2 --ntasks-per-node=2", 2, "3"),
+        ("--exclusive", 1, "1"),
+        ("--exclusive --gres=none --gpus-per-node=1", 1, "1"),
+    ],
+)
+def test_options_from_sites_guides_work(sbatch, script, options, tasks, threads):
+    code = script("os.write(1, os.environ['OMP_NUM_THREADS'].encode() + b' ')")
+    job = sbatch(*options.split(), LAUNCHER, code, env={"OMP_NUM_THREADS": ""})
+    assert job.ends("COMPLETED").log.split() == [threads] * tasks
+
+
+def test_export_with_a_name_keeps_the_tasks_environment(sbatch, cluster, script):
+    needed = f"SLURM_CONF={cluster.env['SLURM_CONF']},PYTHON={sys.executable}"
+    code = script("print(*(os.environ[key] for key in ('NAME', 'MASTER_ADDR')))")
+    assert sbatch(f"--export=NAME=value,{needed}", LAUNCHER, code).ends("COMPLETED").log == "value 127.0.0.1\n"
+
+
+def activating(folder, line):
+    text, marker = LAUNCHER.read_text(), "or set PYTHON ----\n"
+    assert marker in text
+    (folder / "job.sh").write_text(text.replace(marker, f"{marker}{line}\n"))
+    return "job.sh"
+
+
+@pytest.mark.parametrize("line", ["source absent/activate", "conda_absent activate x\ntrue", "false && true"])
+def test_an_environment_that_fails_to_activate_stops_the_job(sbatch, script, tmp_path, line):
+    job = sbatch(activating(tmp_path, line), script("print('the script ran')")).ends("FAILED")
+    assert "failed to activate" in job.log and "the script ran" not in job.log
+
+
+def test_an_activation_with_harmless_failures_inside_goes_on(sbatch, script, tmp_path):
+    (tmp_path / "activate").write_text("false\nexport CHOSEN=yes\n")
+    job = sbatch(activating(tmp_path, "source ./activate"), script("print(os.environ['CHOSEN'])"))
+    assert job.ends("COMPLETED").log == "yes\n"
+
+
+def test_the_master_is_the_node_of_rank_0_or_what_the_user_gives(sbatch, script, tmp_path):
+    def master(*args, **env):
+        code = script("os.environ['RANK'] == '0' and print(os.environ['SLURMD_NODENAME'], os.environ['MASTER_ADDR'])")
+        return sbatch("--nodes=2", *args, code, env=env).ends("COMPLETED").log.splitlines()[-1]
+
+    assert master(LAUNCHER, MASTER_ADDR="given") == "n1 given"
+    assert master(LAUNCHER, MASTER_ADDR="of the job that submitted this one", RANK="0") == "n1 127.0.0.1"
+    # Root always sees `scontrol show node`, and both nodes have one address, so scontrol's answer is replaced.
+    hidden = f'scontrol() {{ [[ $2 != node ]] && {shutil.which("scontrol")} "$@"; }}'
+    assert master(activating(tmp_path, hidden)) in (f"n1 {socket.gethostname()}", "n1 localhost")
+    (tmp_path / "order").write_text("n2\nn1\n")
+    reordered = "export SLURM_HOSTFILE=order SLURM_DISTRIBUTION=arbitrary\nscontrol() { echo NodeAddr=of-$3; }"
+    assert master("--ntasks=2", activating(tmp_path, reordered)) == "n2 of-n2"
+
+
+def test_a_warned_job_that_exits_0_says_so_and_is_not_requeued(sbatch, script):
+    code = script("signal.signal(15, lambda *_: sys.exit()); print('running', flush=True); time.sleep(300)")
+    job = sbatch(LAUNCHER, code)
+    job.until(lambda: "running" in job.log).warn()
+    assert job.ends("COMPLETED")["Restarts"] == "0" and "exited 0 as if done" in job.log
+
+
+@pytest.mark.slow
+def test_only_the_task_of_an_array_that_nears_its_limit_is_stopped_and_requeued(sbatch, stoppable):
+    array = sbatch("--array=0-1", "--output=slurm-%A_%a.out", LAUNCHER, stoppable)
+    other, last = array.task(0), array.task(1)
+    last.until(lambda: "running" in last.log and "running" in other.log)
+    assert last["JobId"] == array.id
+    last.warn()
+    last.restarts(1).until(lambda: last.log.count("running") == 2)
+    assert (other["Restarts"], other.log) == ("0", "running\n")
 
 
 def test_without_slurm_it_says_what_to_do(launch):
@@ -100,8 +180,12 @@ def test_scancel_stays_cancelled(sbatch, cluster, stoppable, warned):
 
 
 @pytest.mark.slow
-def test_slurms_own_timer_requeues_until_the_cap_and_the_log_is_appended_to(sbatch, stoppable):
-    job = sbatch("--time=2", LAUNCHER, stoppable, env={"MAX_RESTARTS": "1"}).restarts(1)
+def test_slurms_own_timer_requeues_until_the_cap_and_the_log_is_appended_to(sbatch, cluster, stoppable):
+    job = sbatch(LAUNCHER, stoppable, env={"MAX_RESTARTS": "1"})
+    job.until(lambda: "running" in job.log)
+    cluster.ask("scontrol", "update", f"job={job.id}", "TimeLimit=2")
+    job.restarts(1)
+    cluster.ask("scontrol", "update", f"job={job.id}", "TimeLimit=60")  # or the timer might beat the script's start
     job.until(lambda: job.log.count("running") == 2).warn()
     assert job.ends("FAILED")["Restarts"] == "1"
     assert job.log.count("saved") == 2 and "reached MAX_RESTARTS=1" in job.log
@@ -163,37 +247,59 @@ def test_inference_runs_on_two_nodes(sbatch):
 @pytest.mark.slow
 def test_compile_sharing_runs_on_two_nodes_here_and_under_plain_srun(sbatch):
     args = [COMPILE, "--device=cpu", "--inference", "--num-layers=1", "--bundle=bundle"]
-    job = sbatch(*TWO_NODES, *args).ends("COMPLETED")
+    env = {key: str(value) for key, value in NO_PROBES.items()}
+    job = sbatch(*TWO_NODES, *args, env=env).ends("COMPLETED")
     assert [line["source"] for line in records(job.log, "rank=")] == ["compiled", "rank0"]
-    job = sbatch("--nodes=2", f"--wrap=srun $PYTHON {' '.join(map(str, args))}").ends("COMPLETED")
+    job = sbatch("--nodes=2", f"--wrap=srun $PYTHON {' '.join(map(str, args))}", env=env).ends("COMPLETED")
     assert [line["source"] for line in records(job.log, "rank=")] == ["bundle", "rank0"]
 
 
+needs_lightning = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs: pip install lightning")
+MODULE = """
+    import lightning, torch
+
+    class Module(lightning.LightningModule):
+        def __init__(self, pause=0):
+            super().__init__()
+            self.layer, self.pause = torch.nn.Linear(2, 1), pause
+
+        def training_step(self, batch):
+            os.write(1, f"run={os.environ.get('SLURM_RESTART_COUNT', 0)} epoch={self.current_epoch}\\n".encode())
+            time.sleep(self.pause)
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+"""
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs: pip install lightning")
+@needs_lightning
 def test_a_lightning_trainer_runs_unchanged(sbatch, script):
-    trainer = script("""
-        import lightning, torch
-
-        class Module(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.layer = torch.nn.Linear(2, 1)
-
-            def training_step(self, batch):
-                return self.layer(batch).square().mean()
-
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters())
-
-        options = {"accelerator": "cpu", "max_epochs": 1, "barebones": True}
-        trainer = lightning.Trainer(strategy="ddp", devices=2, num_nodes=2, **options)
-        trainer.fit(module := Module(), torch.utils.data.DataLoader(torch.rand(16, 2)))
-        line = f"trained rank={trainer.global_rank} steps={trainer.global_step} bias={module.layer.bias.item()}"
-        os.write(1, line.encode() + b"\\n")
-        os._exit(0)
-    """)
-    job = sbatch("--nodes=2", "--gres=gpu:2", "--ntasks=4", "--cpus-per-task=4", LAUNCHER, trainer).ends("COMPLETED")
-    ranks = records(job.log, "trained")
+    main = """
+    options = {"accelerator": "cpu", "max_epochs": 1, "barebones": True}
+    trainer = lightning.Trainer(strategy="ddp", devices=2, num_nodes=2, **options)
+    trainer.fit(module := Module(), torch.utils.data.DataLoader(torch.rand(16, 2)))
+    line = f"trained rank={trainer.global_rank} steps={trainer.global_step} bias={module.layer.bias.item()}"
+    os.write(1, line.encode() + b"\\n")
+    os._exit(0)
+    """
+    options = ["--nodes=2", "--gres=gpu:2", "--ntasks=4", "--cpus-per-task=4"]
+    ranks = records(sbatch(*options, LAUNCHER, script(MODULE + main)).ends("COMPLETED").log, "trained")
     assert sorted(rank["rank"] for rank in ranks) == list("0123")
     assert {(rank["steps"], rank["bias"]) for rank in ranks} == {("4", ranks[0]["bias"])}
+
+
+@pytest.mark.slow
+@needs_lightning
+def test_a_lightning_trainer_outlives_the_time_limit(sbatch, script):
+    main = """
+    options = {"accelerator": "cpu", "max_epochs": 100, "enable_progress_bar": False}
+    trainer = lightning.Trainer(strategy="ddp", num_nodes=2, devices=1, **options)
+    trainer.fit(Module(0 if "SLURM_RESTART_COUNT" in os.environ else 2), torch.utils.data.DataLoader(torch.rand(2, 2)))
+    os._exit(0)
+    """
+    job = sbatch(*TWO_NODES, script(MODULE + main), env={"STOP_SIGNAL": "USR1"})
+    job.until(lambda: job.log.count("epoch=2") == 2).warn()
+    epochs = [int(line["epoch"]) for line in records(job.ends("COMPLETED").log, "run=1")]
+    assert job["Restarts"] == "1" and min(epochs) >= 2 and max(epochs) == 99
