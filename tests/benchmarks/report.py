@@ -23,7 +23,7 @@ def spread(values: list[float], digits: int = 0) -> str:
 
 def ratio(ours: list[float], theirs: list[float]) -> str:
     """Of figures from the same round, so that drift in the machine's speed cancels."""
-    return spread([one / other for one, other in zip(ours, theirs, strict=True)], 2) if ours else ""
+    return spread([one / other for one, other in zip(ours, theirs, strict=False)], 2) if ours else ""
 
 
 def table(*rows: list[str]) -> str:
@@ -31,15 +31,32 @@ def table(*rows: list[str]) -> str:
 
 
 def train(results: Results) -> str:
-    speeds = {name: result["samples_per_s"] for name, result in results.items() if name != "memory"}
+    speeds = {name: result["samples_per_s"] for name, result in results.items() if "samples_per_s" in result}
     ours, accuracy = speeds["ddp_mnist.py"], results["ddp_mnist.py"]["test_accuracy"]
-    rows = [[name, spread(speed), ratio(ours, speed)] for name, speed in speeds.items()]
+    rows = [
+        [name, spread(speed), ratio(ours, speed), spread(results[name]["wall_s"], 1)] for name, speed in speeds.items()
+    ]
     memory = ", ".join(f"{spread(value)} MB after {when}" for when, value in results["memory"].items())
     chart(speeds)
-    return table(["Set-up", "Samples/s", "Ours / this"], *rows) + (
-        f"\nTest accuracy, by seed from 0: {', '.join(f'{value:.2%}' for value in accuracy)}.\n"
-        f"Peak resident memory of rank 0: {memory}.\n"
+    text = table(["Set-up", "Samples/s", "Ours / this", "Whole command, s"], *rows)
+    text += f"\nTest accuracy, by seed from 0: {', '.join(f'{value:.2%}' for value in accuracy)}.\n"
+    text += f"Peak resident memory of the larger rank: {memory}.\n"
+    if old := results.get("against the release"):
+        text += f"Ours / release fea4712: {spread(old['ours'], 2)}. "
+        text += f"That release / itself: {spread(old['release_again'], 2)}.\n"
+    return text
+
+
+def busy(results: Results) -> str:
+    ours, device = (
+        results["multi_gpu_inference.py"]["items_per_s"],
+        "ResNet-50" if torch.cuda.device_count() else "simulated",
     )
+    rows = [
+        [name, spread(result["items_per_s"]), spread(result["busy"], 2), ratio(ours, result["items_per_s"])]
+        for name, result in results.items()
+    ]
+    return table(["Set-up", "Items/s", f"Device busy ({device})", "Ours / this"], *rows)
 
 
 def infer(results: Results) -> str:
@@ -57,9 +74,11 @@ def compile_(results: Results) -> str:
         [name, *(spread(result.get(key, []), int(key.endswith("_s"))) for key in keys)]
         for name, result in results.items()
     ]
-    cold, shared, four = results["1 rank, cold"]["rank0_s"], results["2 ranks, shared"], results["4 ranks, shared"]
-    ratios = [["Follower / cold", ratio(shared.get("follower_s", []), cold)]]
-    ratios += [["Rank 0 / cold", ratio(shared["rank0_s"], cold)]]
+    ratios, four = [], results["4 ranks, shared"]
+    for model in "", "GPT-2: ":
+        cold, shared = results[f"{model}1 rank, cold"]["rank0_s"], results[f"{model}2 ranks, shared"]
+        ratios += [[f"{model}Follower / cold", ratio(shared.get("follower_s", []), cold)]]
+        ratios += [[f"{model}Rank 0 / cold", ratio(shared["rank0_s"], cold)]]
     for other in "separate caches", "one common cache":
         for label, key in ("CPU", "cpu_s"), ("Wall", "wall_s"):
             ratios += [
@@ -82,13 +101,13 @@ def chart(speeds: dict[str, list[float]]) -> None:
 def machine(rounds: int) -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "no GPU"
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "accelerate"))
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "accelerate", "transformers"))
     hardware = f"{len(os.sched_getaffinity(0))} cores of {cpu[1] if cpu else platform.machine()}, {gpus}"
     return f"{rounds} rounds on {hardware}; Python {platform.python_version()}, {packages}.\n"
 
 
 def write(name: str, results: Results) -> None:
     rounds = max(len(values) for result in results.values() for values in result.values())
-    text = {"train": train, "infer": infer, "compile": compile_}[name](results) + "\n" + machine(rounds)
+    text = {"train": train, "busy": busy, "infer": infer, "compile": compile_}[name](results) + "\n" + machine(rounds)
     before, _, after = (HERE / "README.md").read_text().split(marker := f"<!-- {name} -->\n")
     (HERE / "README.md").write_text(f"{before}{marker}{text}{marker}{after}")

@@ -12,7 +12,12 @@ import report
 import scenarios
 from harness import Launcher
 
-BENCHMARKS = {"train": (scenarios.train, 5), "infer": (scenarios.infer, 5), "compile": (scenarios.compile_, 3)}
+BENCHMARKS = {  # with their rounds
+    "busy": (scenarios.busy, 5),
+    "train": (scenarios.train, 5),
+    "infer": (scenarios.infer, 5),
+    "compile": (scenarios.compile_, 3),
+}
 
 
 def main() -> None:
@@ -39,6 +44,7 @@ def main() -> None:
                 finally:
                     launch.close()
         report.write(name, results)
+    print("the figures are in tests/benchmarks/README.md")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import gzip
 import os
 import resource
 import shutil
+import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from compiling import CountingCompiler
 from harness import COMPILE, INFER, ROOT, TRAIN, Launcher, Run, edited_copy, records
+from PIL import Image
 
 HERE = Path(__file__).parent
 ENV = {"PYTHONPATH": ROOT}
@@ -29,23 +31,36 @@ def in_turn(names: list[str], seed: int) -> list[str]:
     return names[seed % len(names) :] + names[: seed % len(names)]
 
 
+def released(script: Path, folder: Path) -> Path | None:
+    """The script as it was first released, unless this checkout has no history."""
+    show = subprocess.run(["git", "show", f"fea4712:{script.name}"], cwd=ROOT, capture_output=True, timeout=30)
+    (path := folder / f"released_{script.name}").write_bytes(show.stdout)
+    return None if show.returncode else path
+
+
 def train(launch: Launcher, seed: int, mnist: Path) -> Round:
     (raw := launch.folder / "data/MNIST/raw").mkdir(parents=True)
     for path in (mnist / "MNIST/raw").iterdir():  # torchvision, which the peers use, wants them unpacked
         (raw / path.stem).write_bytes((gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes()))
     tuned = ["accelerate tuned", "limit", "lightning tuned"]
-    for name in in_turn(["ddp_mnist.py", *tuned], seed) + in_turn(["tutorial", "lightning", "accelerate"], seed):
+    untuned = in_turn(["tutorial", "lightning", "accelerate"], seed) if seed < 3 else []  # slow, and far behind
+    for name in in_turn(["ddp_mnist.py", *tuned], seed) + untuned:
         peer = [HERE / "train_peers.py", name.split()[0], "data", *["tuned"] * (name in tuned)]
         command = [TRAIN, "--dataset=mnist", f"--seed={seed}"] if name == "ddp_mnist.py" else peer
+        began = time.monotonic()
         (done,) = records(launch.torchrun(ranks(2), *command, env=ENV).succeeds().out, "done")
-        yield name, {key: float(done[key]) for key in ("samples_per_s", "test_accuracy") if key in done}
+        measured = {key: float(done[key]) for key in ("samples_per_s", "test_accuracy") if key in done}
+        yield name, measured | {"wall_s": time.monotonic() - began}
+    if old := released(TRAIN, launch.folder):
+        done = launch.torchrun(ranks(2), HERE / "train_against_release.py", old, "data", env=ENV).succeeds().done
+        yield "against the release", {key: float(value) for key, value in done.items()}
     if seed == 0:
-        run, megabytes = launch.ranks(ranks(2), TRAIN, "--dataset=mnist", "--epochs=6")[0], {}
+        runs, megabytes = launch.ranks(ranks(2), TRAIN, "--dataset=mnist", "--epochs=6"), {}
         for epoch in 1, 5:
-            run.until(lambda epoch=epoch: f"epoch={epoch} " in run.out)
-            status = Path(f"/proc/{run.pid}/status").read_text()
-            megabytes[f"epoch {epoch}"] = int(status.split("VmHWM:")[1].split()[0]) / 1024
-        run.succeeds()
+            runs[0].until(lambda epoch=epoch: f"epoch={epoch} " in runs[0].out)
+            statuses = [Path(f"/proc/{run.pid}/status").read_text() for run in runs]
+            megabytes[f"epoch {epoch}"] = max(int(text.split("VmHWM:")[1].split()[0]) for text in statuses) / 1024
+        runs[0].succeeds()
         yield "memory", megabytes
 
 
@@ -65,6 +80,8 @@ def infer(launch: Launcher, seed: int, _: Path) -> Round:
             "static split": lambda peer=peer: launch.torchrun(ranks(2), *peer, env=ENV),
         }
         if costs == "even":
+            if old := released(INFER, launch.folder):
+                contenders["release fea4712"] = lambda ours=ours, old=old: launch.spawn(2, old, *ours[1:])
             contenders["one process"] = lambda peer=peer: launch.python(*peer, env=ENV | {"OMP_NUM_THREADS": 1})
             contenders["one process, all cores"] = lambda peer=peer: launch.python(*peer, env=ENV)
         for name in in_turn(list(contenders), seed):
@@ -80,6 +97,38 @@ def infer(launch: Launcher, seed: int, _: Path) -> Round:
             shutil.rmtree(launch.folder / "outputs")
 
 
+def busy(launch: Launcher, seed: int, _: Path) -> Round:
+    rng, count = np.random.default_rng(seed), 1600
+    (folder := launch.folder / "photos").mkdir()
+    for index in range(count):
+        if index < 32:  # blurred noise, which compresses about as a photo does
+            coarse = Image.fromarray(rng.integers(256, size=(120, 160, 3), dtype=np.uint8))
+            coarse.resize((640, 480)).save(folder / f"{index}.jpg", quality=90)
+        else:
+            shutil.copy(folder / f"{index % 32}.jpg", folder / f"{index}.jpg")
+    program = [HERE / "busy_device.py", folder]
+    seconds = launch.python(*program, "calibrate", env=ENV).succeeds().done["seconds"]
+    contenders = {"multi_gpu_inference.py": "ours", "DataLoader(num_workers=2)": "loader"}
+    for name in in_turn(list(contenders), seed):
+        done = launch.python(*program, contenders[name], seconds, env=ENV).succeeds().done
+        yield name, {key: float(value) for key, value in done.items()}
+        assert len(list((launch.folder / "outputs").glob("*.pt"))) == count
+        shutil.rmtree(launch.folder / "outputs")
+
+
+TRANSFORMER = """
+    import transformers
+
+    class GPT2(transformers.GPT2Model):
+        def forward(self, x):
+            return super().forward(inputs_embeds=x.view(2, 16, -1), use_cache=False).last_hidden_state[..., :8]
+
+    def build_model(args):
+        sizes = {"n_embd": args.hidden_size, "n_layer": args.num_layers, "n_head": 4, "vocab_size": 8}
+        model = GPT2(transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
+        model.wte.requires_grad_(False)  # unused, since the demo's inputs are vectors
+        return model
+"""
 # Edits that turn the demo into what people run without it.
 DEFAULT_SETTINGS = "torch.compile = lambda model, real=torch.compile, **_: real(model)"
 ONE_CACHE = """
@@ -115,6 +164,8 @@ def compile_(launch: Launcher, _: int, __: Path) -> Round:
 
     yield "1 rank, cold", measure(1, [DEFAULT_SETTINGS], "--no-share")
     yield "2 ranks, shared", measure(2, [], "--bundle=bundle")
+    yield "GPT-2: 1 rank, cold", measure(1, [TRANSFORMER, DEFAULT_SETTINGS], "--no-share")
+    yield "GPT-2: 2 ranks, shared", measure(2, [TRANSFORMER])
     yield "2 ranks, torch's artifact alone", measure(2, [DEFAULT_SETTINGS, ARTIFACT_ALONE])
     yield "4 ranks, separate caches", measure(4, [DEFAULT_SETTINGS], "--no-share")
     yield "4 ranks, one common cache", measure(4, [DEFAULT_SETTINGS, ONE_CACHE], "--no-share")
