@@ -7,8 +7,10 @@ import site
 import sys
 import tomllib
 
+import numpy as np
 import pytest
-from harness import COMPILE, INFER, ROOT, TRAIN, free_port, records
+from compiling import NO_PROBES
+from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy, free_port, records
 from training import SYNTHETIC
 
 SCRIPTS = [TRAIN, INFER, COMPILE]
@@ -39,6 +41,36 @@ import ddp_mnist, multi_gpu_inference, compile_cache_share
 assert state() == before and not torch.cuda.is_initialized()
 """
     assert launch.python("-c", check, env={"PYTHONPATH": ROOT}).succeeds().out == ""
+
+
+@pytest.mark.parametrize(
+    ("script", "edit", "args"),
+    [
+        (TRAIN, "def load_datasets(args):\n    return [[(torch.rand(1, 28, 28), 0)] * 128] * 2", []),
+        (INFER, "def build_model():\n    return nn.Identity()", ["--inputs=."]),
+        (COMPILE, "def build_model(args):\n    return nn.GELU()", None),
+    ],
+    ids=["training", "inference", "compiling"],
+)
+@pytest.mark.slow
+def test_the_demos_section_can_be_deleted_whole(launch, tmp_path, script, edit, args):
+    text, sections = re.subn(r"(?s)# ==== The demo.*# ==== End of the demo[^\n]*", "", script.read_text())
+    name = re.match(r"def (\w+)", edit)[1]
+    text, functions = re.subn(rf"(?s)\ndef {name}\(.*?\n\n\n", "\n", text)
+    assert sections == functions == 1
+    (tmp_path / "bare.py").write_text(text)
+    script = edited_copy(tmp_path / "bare.py", tmp_path, edit)
+    if args is not None:  # the compile demo's section is one layer, which nothing else names
+        np.save(tmp_path / "x.npy", np.ones(2))
+        assert launch.ranks(1, script, *args)[0].succeeds().done
+    pytest.importorskip("ruff")
+    launch.python("-m", "ruff", "check", "--isolated", "--select=F821", script).succeeds()
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
+def test_every_function_fits_a_screen(script):
+    functions = [node for node in ast.walk(ast.parse(script.read_text())) if isinstance(node, ast.FunctionDef)]
+    assert [node.name for node in functions if node.end_lineno - node.lineno >= 50] == []
 
 
 @pytest.fixture
@@ -77,7 +109,7 @@ def test_a_wheel_gives_three_commands_that_spawn_without_deprecation_warnings(la
     assert launch.start("venv/bin/ddp-mnist", SYNTHETIC, "--checkpoint=c", env=env).succeeds().done["steps"] == "20"
     assert launch.start("venv/bin/multi-gpu-inference", env=env).succeeds().done["found"] == "200"
     small = ["--inference", "--num-layers=1", "--hidden-size=1"]
-    run = launch.start("venv/bin/compile-cache-share", *small, env=env).succeeds()
+    run = launch.start("venv/bin/compile-cache-share", *small, env=env | NO_PROBES).succeeds()
     assert run.done["followers_missed"] == "0" and records(run.out, "rank=0")
 
 
