@@ -514,16 +514,14 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
     # torch's cache keys depend on the order of sys.modules, and mp.spawn puts this script early in
     # it. Move it to the end, or a bundle made under plain python would miss under torchrun.
     sys.modules["__mp_main__"] = sys.modules.pop("__mp_main__")
-    size = job.world_size
     with private_cache():
         # The first optimizer imports modules that would keep an existing group's threads alive.
         torch.optim.SGD([torch.zeros(1)])
         gc.freeze()  # or Python spends up to a second at exit on collecting torch's modules
         backend = connect(job, url, device, args.timeout)
         if job.rank == 0:
-            emit(
-                "start", launcher=job.launcher, backend=backend, world_size=size, device=device.type
-            )
+            setup = {"launcher": job.launcher, "backend": backend, "world_size": job.world_size}
+            emit("start", **setup, device=device.type)
         reports = gather(demo(job, device, args))
         wrong = [line["rank"] for line in reports if not float(line["max_error"]) < 1e-3]
         followers = [] if args.no_share else reports[1:]
@@ -538,7 +536,7 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
     if wrong:
         sys.exit(f"error: on rank(s) {wrong}, the compiled outputs or gradients differ from eager.")
     if job.rank == 0:
-        emit("done", world_size=size, followers_missed=len(missed))
+        emit("done", world_size=job.world_size, followers_missed=len(missed))
 
 
 @contextmanager
@@ -656,9 +654,8 @@ def rendezvous_url(job: Job) -> str:
     if not address:
         show = partial(subprocess.run, stdout=subprocess.PIPE, text=True, timeout=30)
         try:
-            name = show(
-                ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
-            ).stdout.split()[0]
+            names = show(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]).stdout
+            name = names.split()[0]
             node = show(["scontrol", "show", "node", name]).stdout
         except (OSError, LookupError, subprocess.SubprocessError) as error:
             sys.exit(

@@ -102,11 +102,10 @@ def compute_metrics(model: nn.Module, batch: Any) -> dict[str, Tensor]:
     """
     inputs, labels = batch
     logits = model(inputs)
-    return {
-        "loss": F.cross_entropy(logits, labels, reduction="none", label_smoothing=0.2),
-        "accuracy": logits.argmax(1)
-        == (labels.argmax(1) if labels.is_floating_point() else labels),
-    }
+    loss = F.cross_entropy(logits, labels, reduction="none", label_smoothing=0.2)
+    if labels.is_floating_point():  # soft labels: a probability for each class
+        labels = labels.argmax(1)
+    return {"loss": loss, "accuracy": logits.argmax(1) == labels}
 
 
 def build_optimizer(model: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
@@ -894,9 +893,8 @@ def rendezvous_url(job: Job) -> str:
     if not address:
         show = partial(subprocess.run, stdout=subprocess.PIPE, text=True, timeout=30)
         try:
-            name = show(
-                ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
-            ).stdout.split()[0]
+            names = show(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]).stdout
+            name = names.split()[0]
             node = show(["scontrol", "show", "node", name]).stdout
         except (OSError, LookupError, subprocess.SubprocessError) as error:
             sys.exit(
@@ -1070,12 +1068,7 @@ def parse_args() -> argparse.Namespace:
     )
     add = parser.add_argument
     sources = ["auto", "mnist", "synthetic"]
-    add(
-        "--dataset",
-        choices=sources,
-        default="auto",
-        help="the demo's; auto: MNIST if it can",
-    )
+    add("--dataset", choices=sources, default="auto", help="the demo's; auto: MNIST if it can")
     add("--data-dir", type=Path, default="./data", help="where the data is; the demo: MNIST/raw")
     add("--workers", type=at_least(0), default=0, help="loader processes per rank")
     add("--batch-size", type=at_least(1), default=128, help="samples per step, over all ranks")
@@ -1090,12 +1083,7 @@ def parse_args() -> argparse.Namespace:
     add("--nprocs", type=at_least(1), help="ranks under plain python; unset: one per GPU, or 2")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if any")
     add("--seed", type=at_least(0), default=0, help="for the weights, the order and all else")
-    add(
-        "--timeout",
-        type=at_least(1, float),
-        default=300,
-        help="seconds until it counts as stuck",
-    )
+    add("--timeout", type=at_least(1, float), default=300, help="seconds until it counts as stuck")
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from torch.distributed.launch
     return parser.parse_args()
 

@@ -524,10 +524,10 @@ def _describe_model(model: nn.Module) -> list[Any]:
     def describe(value: Any) -> Any:
         if isinstance(value, argparse.Namespace) or dataclasses.is_dataclass(type(value)):
             value = getattr(value, "__dict__", value)
-        if isinstance(value, dict | list | tuple):
-            return [
-                describe(part) for part in (value.values() if isinstance(value, dict) else value)
-            ]
+        if isinstance(value, dict):
+            value = list(value.values())
+        if isinstance(value, list | tuple):
+            return [describe(part) for part in value]
         if isinstance(value, int | float | str | np.ndarray | np.generic):
             return repr(value)
         return getattr(value, "__qualname__", type(value).__qualname__)
@@ -560,9 +560,8 @@ def _read_ahead(
     def read_batch() -> tuple[list[_Group], int]:
         batch = dict(pickle.loads(tasks.get()))
         by_shape: dict[str, dict[str, Any]] = {}
-        for name, a in zip(
-            batch, map_in_threads(partial(_read, load), batch.values()), strict=True
-        ):
+        loaded = map_in_threads(partial(_read, load), batch.values())
+        for name, a in zip(batch, loaded, strict=True):
             if a is not None:
                 shape = repr(_map(lambda tensor: (tensor.shape, tensor.dtype), a))
                 by_shape.setdefault(shape, {})[name] = a
@@ -816,9 +815,8 @@ def find_inputs(
     if here == out_dir.resolve() or here in above:  # a link can lead back to a folder above
         return
     with suppress(OSError, ValueError, TypeError):
-        if above and {"format", "b", "weights"} <= set(
-            json.loads((folder / MANIFEST).read_bytes())
-        ):
+        keys = set(json.loads((folder / MANIFEST).read_bytes()))
+        if above and keys >= {"format", "b", "weights"}:  # ours, and not another program's
             left_out["output folder"] += 1
             return
     for path in sorted(folder.iterdir()):
