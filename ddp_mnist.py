@@ -206,16 +206,17 @@ def _forward_and_backward(
             items += count
             if batch.is_last:
                 # Tell all ranks our count and any SIGTERM. A CPU tensor need not wait for the GPU.
-                mine = torch.tensor([items, watchdog.stop_asked])
-                by_rank = [torch.empty_like(mine) for _ in range(ranks)]
-                counting: Any = dist.all_gather(by_rank, mine, async_op=True)
+                # On gloo, all-to-all takes one round of messages, and other collectives take more.
+                for_each_rank = torch.tensor([[items, watchdog.stop_asked]] * ranks)
+                by_rank = torch.empty_like(for_each_rank)
+                counting: Any = dist.all_to_all_single(by_rank, for_each_rank, async_op=True)
             # Every item must weigh the same, so scale the sum. `ranks` undoes DDP's averaging.
             (loss * (ranks / batch_size)).backward()
         loss_sum += loss.detach()
         if batch.is_last:
             break
     counting.wait()
-    all_items, stops = torch.stack(by_rank).sum(0).tolist()
+    all_items, stops = by_rank.sum(0).tolist()
     if all_items not in (0, batch_size):  # items are tokens or pixels: divide by their number
         for parameter in ddp.parameters():
             if parameter.grad is not None:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import ddp_mnist
 
-TURNS, STEPS = 12, 50
+TURNS, STEPS = 24, 50
 
 
 def main(old_script: str, data_dir: str) -> None:
