@@ -89,7 +89,8 @@ class Run:
 
     @property
     def out(self):
-        return self.logs[0].read_text()
+        """Without the line that torch 2.9's gloo prints for each group that it connects."""
+        return re.sub(r"^\[Gloo\] Rank \d+ is connected to [^=\n]*\n", "", self.logs[0].read_text(), flags=re.M)
 
     @property
     def err(self):
