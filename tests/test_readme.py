@@ -51,7 +51,7 @@ def cold(compiler, tmp_path):
     return compiler.env | NO_PROBES | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache{rank}"}
 
 
-def test_mistake_torchs_artifact_leaves_followers_running_the_compiler(launch, compiler, cold):
+def test_mistake_torchs_artifact_leaves_followers_running_the_compiler(launch, compiler, cold, tmp_path):
     setting = """
 import os, torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -62,7 +62,8 @@ rank, model, warm_up = dist.get_rank(), torch.nn.GELU(), lambda model: model(tor
     )
     env = cold | {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": 0}  # so that only kernels count
     runs = launch.program(setting + readme_code("artifact", fixed=False) + hits, ranks=2, env=env)
-    assert [run.succeeds().out for run in runs] == ["0\n", "1\n"] and compiler.runs[1] == compiler.runs[0] > 0
+    assert [run.succeeds().out for run in runs] == ["0\n", "1\n"]
+    assert compiler.runs[1] > 0 and list(tmp_path.glob("cache1/??/*.main.so"))  # it built the kernel for itself
 
 
 @pytest.mark.slurm
