@@ -85,11 +85,21 @@ def test_sigkill_to_torchrun_leaves_no_orphans(launch, tmp_path, hardware):
     run.fails(within=SOON)
 
 
-def test_a_worker_stuck_in_a_read_says_where(launch, tmp_path, hardware):
-    (tmp_path / "x.png").touch()
-    script = edited_copy(INFER, tmp_path, "def load_tensor(path):\n    time.sleep(1000)")
-    run = launch.spawn(1, script, hardware.flag, "--inputs=.", "--timeout=3")
+@pytest.mark.parametrize("good", [0, pytest.param(16, marks=pytest.mark.slow)])
+def test_a_worker_stuck_in_a_read_says_where(launch, tmp_path, hardware, good):
+    for name in (*range(good), "stuck"):
+        (tmp_path / f"{name}.png").touch()
+    edit = """
+    build_model = nn.Identity
+
+    def load_tensor(path):
+        time.sleep(1000 if path.stem == "stuck" else 0.5)
+        return torch.ones(1)
+    """
+    script = edited_copy(INFER, tmp_path, edit)
+    run = launch.spawn(1, script, hardware.flag, "--inputs=.", "--batch-size=1", "--timeout=5")
     run.until(lambda: "in load_tensor" in run.err)
+    assert len(list(tmp_path.glob("outputs/*.pt"))) == good  # together they outlast --timeout, but each is progress
     assert run.process.poll() is None
 
 
