@@ -334,6 +334,8 @@ class CacheState(NamedTuple):
 
 
 def cache_state() -> CacheState:
+    # torch.compile would add this while its threads start g++, which can fail with "Bad address".
+    os.environ.setdefault("_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "")
     with suppress(Exception):  # every key needs hashes of torch and Triton, which take seconds once
         from torch._inductor.codecache import CacheBase, torch_key
 

@@ -268,6 +268,8 @@ def _warm_up(ddp: DistributedDataParallel, batch: Any) -> None:
 
     Spending that pass here keeps a resumed run bit-identical to one that was never stopped.
     """
+    # torch.compile would add this while its threads start g++, which can fail with "Bad address".
+    os.environ.setdefault("_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "")
     buffers = [buffer.clone() for buffer in ddp.buffers()]
     ddp(batch).sum().backward()
     for buffer, before in zip(ddp.buffers(), buffers, strict=True):

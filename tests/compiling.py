@@ -10,6 +10,16 @@ exec {compiler} "$@"
 """
 # Inductor spends half of a cold compile on probing the CPU. test_compile_sharing's first job pays that, as users do.
 NO_PROBES = {"TORCHINDUCTOR_VEC_ISA_OK": 1}
+# An edit for a script. A new variable moves the environment in memory, and a compile thread that is starting g++ just
+# then fails with "Bad address". That is rare, so this fails on the cause instead, every time.
+NO_NEW_VARIABLES_WHILE_COMPILING = """
+def refuse_new_variables(event, args):
+    if event == "os.putenv" and args[0] not in os.environb and not torch.cuda.is_initialized():
+        assert not any("ThreadPoolExecutor" in thread.name for thread in threading.enumerate()), args[0]
+
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "2"
+sys.addaudithook(refuse_new_variables)
+"""
 
 
 class CountingCompiler:

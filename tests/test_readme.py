@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from compiling import NO_PROBES
+from compiling import NO_NEW_VARIABLES_WHILE_COMPILING, NO_PROBES
 from harness import ROOT, TRAIN, edited_copy, free_port, readme_code, records
 from PIL import Image
 from torchvision import models
@@ -135,7 +135,7 @@ def test_recipe_importing_compile_shared(launch, compiler, cold, hardware):
 
 
 def test_recipe_sharing_the_compile_in_a_copy_of_ddp_mnist(launch, compiler, cold, tmp_path, hardware):
-    text = edited_copy(TRAIN, tmp_path, NO_MIRRORS).read_text()
+    text = edited_copy(TRAIN, tmp_path, NO_MIRRORS, NO_NEW_VARIABLES_WHILE_COMPILING).read_text()
     for old, new in zip(
         *(readme_code("compiled training", fixed).split("\n\n") for fixed in (False, True)), strict=True
     ):

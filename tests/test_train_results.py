@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import NO_PROBES
+from compiling import NO_NEW_VARIABLES_WHILE_COMPILING, NO_PROBES
 from harness import TRAIN, edited_copy, records
 from training import NO_MIRRORS, SYNTHETIC, at_step, checkpoint
 
@@ -138,7 +138,8 @@ def kernels(cache):
 @pytest.mark.slow
 def test_compile_builds_kernels_for_a_model_made_of_torchs_own_layers(launch, tmp_path, hardware):
     env = COMPILING | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
-    (run,) = launch.ranks(1, TRAIN, SYNTHETIC, hardware.flag, "--compile", env=env)
+    script = edited_copy(TRAIN, tmp_path, NO_NEW_VARIABLES_WHILE_COMPILING)
+    (run,) = launch.ranks(1, script, SYNTHETIC, hardware.flag, "--compile", env=env)
     assert float(run.succeeds().done["test_accuracy"]) > 0.9
     assert any("max_pool" in path.read_text() for path in (tmp_path / "cache").rglob("*.py"))
     assert kernels(tmp_path / "cache")
