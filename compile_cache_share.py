@@ -583,9 +583,14 @@ def find_job() -> Job:
         launcher = "srun" if "SLURM_STEP_ID" in env else "env"
         if "TORCHELASTIC_RUN_ID" in env:
             launcher = "torchrun"
-        place = int(env["RANK"]), int(env["WORLD_SIZE"])
-        local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-        return Job(launcher, *place, *local, bound and launcher == "srun")
+        return Job(
+            launcher,
+            rank=int(env["RANK"]),
+            world_size=int(env["WORLD_SIZE"]),
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_size=int(env.get("LOCAL_WORLD_SIZE", 1)),
+            gpus_bound=bound and launcher == "srun",
+        )
     # Open MPI sets the first of these. Other MPIs set PMI_SIZE, but so may srun.
     by_srun = "SLURM_STEP_ID" in env and "MPI_LOCALNRANKS" not in env
     if int(env.get("OMPI_COMM_WORLD_SIZE", 1 if by_srun else env.get("PMI_SIZE", 1))) > 1:
@@ -596,8 +601,9 @@ def find_job() -> Job:
         with suppress(OSError), open("/dev/tty"):
             return Job()
     if "SLURM_STEP_NUM_TASKS" in env:
-        place = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-        return Job("srun", *place, int(env["SLURM_LOCALID"]), tasks, bound)
+        rank = int(env["SLURM_PROCID"])
+        world_size = int(env["SLURM_STEP_NUM_TASKS"])
+        return Job("srun", rank, world_size, int(env["SLURM_LOCALID"]), tasks, bound)
     tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES") or 1)
     if "SLURM_PROCID" in env and tasks > 1:  # a batch script: a salloc shell has no SLURM_PROCID
         advice = "Use `srun python ...`."

@@ -17,8 +17,9 @@ your task draws noise (dropout, augmentation) or couples the samples of a batch 
 contrastive loss, a class-weighted mean): see compute_metrics. A resume on as many ranks is exact,
 unless --workers draw noise or GPU kernels are not deterministic.
 
-Part 1 is your task. Part 2 is the loop, with room for your own lines. Part 3 is the machinery:
-stopping, saving and launching. The demo's data comes last, and can be deleted.
+Part 1 is your task. Part 2 is the loop, for you to edit. Part 3 is the machinery, and opens with
+Run, which is all that the loop calls. The demo's data comes last, and can be deleted. Or leave this
+file alone, and end one of your own with ddp_mnist.main(build_model=build_model, fit=fit).
 """
 
 import argparse
@@ -28,9 +29,11 @@ import gc
 import gzip
 import hashlib
 import inspect
+import io
 import itertools
 import math
 import os
+import pickle
 import random
 import signal
 import socket
@@ -45,12 +48,13 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -59,6 +63,7 @@ import torch.multiprocessing as mp
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 from tqdm import tqdm
 
@@ -72,9 +77,10 @@ FLAGS = argparse.ArgumentParser(add_help=False)  # for your own; parse_args has 
 
 
 def build_model(args: argparse.Namespace | None = None) -> nn.Module:
-    """Put every trained parameter in here, even a loss's. A parameter named `args` gets the flags.
+    """Put all that is trained in here: a loss's parameters, or several models in an nn.ModuleDict.
 
-    Parts that you put in eval mode stay in it. If the whole model is, it is put in train mode.
+    `args` has the flags. Parts that you put in eval mode stay in it. If the whole model is, it is
+    put in train mode.
     """
     model = nn.Sequential(
         nn.Conv2d(1, 8, 5),
@@ -92,15 +98,13 @@ def build_model(args: argparse.Namespace | None = None) -> nn.Module:
 
 
 def load_datasets(args: argparse.Namespace) -> tuple[Any, Any]:
-    """The training set and the test set: any map-style Datasets, or lists. This may download."""
+    """The training set and the test set, or [] for none: map-style Datasets. This may download."""
     return _load_digits(args)
 
 
 def collate(batch: Any) -> Any:
     """Make one batch of a list of samples: tuples, lists and dicts of anything. Pad them here."""
-    if hasattr(batch, "_fields"):  # no list: the demo's data set returns a whole batch at once
-        return batch
-    return default_collate(batch)
+    return _stack(batch)  # as torch's default_collate does
 
 
 def compute_metrics(model: nn.Module, batch: Any) -> dict[str, Tensor]:
@@ -149,85 +153,49 @@ class Job(NamedTuple):
     gpus_bound: bool = False  # the GPUs that this process sees are its alone
 
 
-def train(
-    model: nn.Module,
-    dataset: Any,
-    job: Job,
-    device: torch.device,
-    args: argparse.Namespace,
-    test_set: Any = (),
-    report: dict[str, str] | None = None,  # is filled with the last test's results
-) -> tuple[int, float]:
-    """Returns the steps done in all, and this run's samples per second."""
-    optimizer = build_optimizer(model, args)
+def fit(run: "Run") -> None:
+    """Add, move and skip lines as you like. Run's docstrings say what else it offers.
+
+    All ranks must make the same calls of `run`, and `continue`, `break` or `return` alike, or the
+    job hangs. They get the same `loss` and `metrics` to decide by. Only printing and writing files
+    go under `if run.job.rank == 0`.
+    """
+    optimizer = build_optimizer(run.model, run.args)
     peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
-    run = _Run(model, optimizer, dataset, test_set, job, device, args, report)  # resumes, if it can
-    task = _ModelWithLoss(run)
-    if args.compile:
-        task.compile()
+    # Name all else that has state, or a resume starts it anew: scheduler=scheduler, ema=ema.
+    run.resume(optimizer)
+    if run.args.compile:
+        run.model_with_loss.compile()
     # DDP's options go here, such as find_unused_parameters=True if some parameters get no gradient.
-    ddp = DistributedDataParallel(task, gradient_as_bucket_view=True)
-    _warm_up(ddp, _first_batch(run))
+    ddp = DistributedDataParallel(run.model_with_loss, gradient_as_bucket_view=True)
 
     for epoch in run.epochs():
-        for step in run.steps(epoch):  # seeds each step, so no random state needs saving
-            loss = _accumulate_gradients(ddp, run)
+        # To unfreeze, do so here under `if epoch >= N and <still frozen>`, and wrap in DDP again.
+        # Not `== N`: a resume skips the earlier epochs.
+        for step in run.steps(epoch):  # seeds each step; saves and stops between steps
+            loss = run.backward(ddp)  # noqa: F841
             # The gradients and `loss` are now means over all ranks' items. Clip here.
+            # A scheduler replaces these two lines, which would overrule it.
             for group, peak in zip(optimizer.param_groups, peak_lrs, strict=True):
                 group["lr"] = peak * float(lr_factor(step, run.total))
             optimizer.step()
-            # Log here, under `if job.rank == 0`. Only float(loss) waits for the device.
-            run.after_step(loss)  # progress bar, NaN check, checkpoints, SIGTERM
+            # Log here; only float(loss) waits for the device. Step a scheduler, update an EMA, or
+            # call run.test every N steps. To cap the steps, put `if run.step >= cap: return` here,
+            # and after run.resume as well, or a rerun trains on.
 
-        # For each key of compute_metrics, its mean; or, if in `keep`, every value, in order.
-        metrics = run.test(epoch, keep=[])  # noqa: F841
-        # Keep a best model here, or `break` to stop early. The dict run.state is saved with the
-        # checkpoint, for a best score, say. Every rank gets the same metrics, and must edit that
-        # dict and decide alike: a `break` on one rank hangs the rest. Only writing files is for
-        # rank 0 alone. A resume may run these lines again, with run.state as it was before them,
-        # and redoes the steps since the last save. So replace files whole, as write_file does.
-    return run.step, (run.step - run.start) * args.batch_size / run.training_seconds
-
-
-def _accumulate_gradients(ddp: DistributedDataParallel, run: "_Run") -> Tensor:
-    """Take one step's micro-batches. Returns the mean loss, and leaves its gradients."""
-    batch_size, ranks = run.args.batch_size, run.job.world_size
-    parts = _split(next(run.shards), run.args)
-    loss_sum: Any = 0
-    items = 0
-    for weight in run.weights:  # ddp.zero_grad() would walk the model at every step
-        weight.grad = None
-    for part in parts:
-        is_last = part is parts[-1]
-        with nullcontext() if is_last else ddp.no_sync():  # exchange gradients only once
-            loss, count = _sum_and_count(ddp(_move(next(run.batches), run.device)), len(part))
-            loss_sum += loss.detach()
-            items += count
-            if is_last:
-                # Tell every rank our sums, and of any SIGTERM. A CPU tensor waits for no GPU, and
-                # on gloo, all-to-all takes one round of messages where all-reduce takes more.
-                mine = [items, run.got_sigterm, loss_sum.item() if loss_sum.is_cpu else 0]
-                for_each_rank = torch.tensor([mine] * ranks, dtype=torch.float64)
-                by_rank = torch.empty_like(for_each_rank)
-                exchange: Any = dist.all_to_all_single(by_rank, for_each_rank, async_op=True)
-            # Every item must weigh the same, so scale the sum. `ranks` undoes DDP's averaging.
-            (loss * (ranks / batch_size)).backward()
-    exchange.wait()
-    items, run.stopping, cpu_loss = by_rank.sum(0).tolist()
-    if loss_sum.is_cpu:
-        loss_sum.fill_(cpu_loss)
-    else:
-        dist.all_reduce(loss_sum)  # only queued, so this waits for no GPU either
-    if items not in (0, batch_size):  # items are tokens or pixels: divide by their number
-        for weight in run.weights:
-            if weight.grad is not None:
-                weight.grad *= batch_size / items
-    run.sums.update(loss=loss_sum, items=items, steps=1)
-    return loss_sum / max(items, 1)
+        metrics = run.test(epoch)  # noqa: F841
+        # Keep a best model here, with run.save_weights and a score in run.state, or `break`.
+        # A resume at an epoch's end runs these lines again, with all as it was before them, and
+        # takes no step first. So use run.step here, and not `step` or `loss`. A resume also redoes
+        # the steps since the last save, so replace files whole, and don't append to them.
 
 
 def shards(size: int, steps: range, job: Job, args: argparse.Namespace) -> Iterator[list[int]]:
-    """This rank's part of each step's batch. All ranks take every step, so none waits in vain."""
+    """This rank's part of each step's batch. All ranks take every step, so none waits in vain.
+
+    A sampler of your own goes here. Let each batch depend only on args.seed and its step, which
+    counts from 0 here, or a resume is not exact.
+    """
     for step in steps:
         epoch, batch = divmod(step, size // args.batch_size)
         if batch == 0 or step == steps.start:
@@ -237,104 +205,373 @@ def shards(size: int, steps: range, job: Job, args: argparse.Namespace) -> Itera
         yield order[first + job.rank : first + args.batch_size : job.world_size].tolist()
 
 
-# ==== 3. Machinery: testing, stopping, saving and launching =======================================
-
-# ---- Loss and metrics ----------------------------------------------------------------------------
+# ==== 3. Machinery: the run, testing, loading, saving and launching ===============================
 
 
-class _ModelWithLoss(nn.Module):
-    """DDP and torch.compile wrap this, so that compute_metrics gets the bare model."""
+class Run:
+    """All that a run does besides learning. Every rank must make the same calls."""
 
-    def __init__(self, run: "_Run") -> None:
-        super().__init__()
-        self.model = run.model
-        self.autocast = run.device.type, torch.bfloat16, run.args.bf16
+    def __init__(
+        self,
+        model: nn.Module,
+        dataset: Any,
+        job: Job,
+        device: torch.device,
+        args: argparse.Namespace,
+        test_set: Any = (),
+        report: dict[str, str] | None = None,
+    ) -> None:
+        self._recipe = _agree_on_recipe(dataset, test_set, args)
+        self._per_epoch = len(dataset) // args.batch_size
+        _prepare_model(model, job, args)
 
-    def forward(self, batch: Any) -> Tensor:
-        with torch.autocast(*self.autocast):
-            loss = compute_metrics(self.model, batch)["loss"]
-        if not loss.requires_grad and loss.numel() == 0:
-            # A batch with no items. The other ranks would wait for ever for our gradients, so
-            # return an empty loss that depends on every parameter.
-            return torch.cat([parameter.flatten()[:0] for parameter in self.parameters()])
-        return loss
+        self.model = model
+        self.args = args
+        self.job = job
+        self.device = device
+        self.state: dict[Any, Any] = {}  # yours, and saved. A resume puts its tensors on the CPU
+        self.step = 0  # the step under way or last done, counting from 1
+        self.total = args.epochs * self._per_epoch
+        self.model_with_loss = _ModelWithLoss(self)  # to wrap in DDP; it calls compute_metrics
+
+        self._dataset = dataset
+        self._test_set = test_set
+        self._report = {} if report is None else report
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._settings = ""  # the optimizer's, when the first run began
+        self._others: dict[str, Any] = {}  # what `resume` was given by name
+        self._resumed_at = 0
+        self._upcoming: Iterator[_Step] | None = None
+        self._current: _Step | None = None  # a step that has begun, and has not been ended
+        self._among_steps = False  # False once the loop has left the current step, as by `break`
+        self._losses: list[_Loss] = []  # those that are not in _sums yet
+        self._sums: dict[str, Any] = Counter()  # this epoch's loss, items and steps
+        self._got_sigterm = False  # this rank got one, which the others may not know yet
+        self._stopping = False  # some rank got one, and all ranks know
+        self._bar = tqdm(disable=True)
+        self._progress_at = 0.0
+        self._seconds = 1e-9  # spent on steps
+
+    def resume(self, optimizer: torch.optim.Optimizer, **others: Any) -> None:
+        """Load --checkpoint, if it exists. From now on, save the optimizer and `others` in it.
+
+        Those need state_dict and load_state_dict: schedulers, more optimizers, an EMA, a scaler.
+        """
+        path = self.args.checkpoint
+        if self._optimizer is not None:
+            raise Stop("call run.resume only once, and name a second optimizer: other=other.")
+        for name, other in others.items():
+            if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
+                raise Stop(f"{name} needs state_dict and load_state_dict. Or put it in run.state.")
+        self._optimizer = optimizer
+        self._others = others
+        settings = " ".join(repr(optimizer).split())
+        saved: dict[str, Any] = {}
+        if path:
+            self.step = resume(self.model, optimizer, self._recipe, self.job, path, saved)
+        self._resumed_at = self.step
+        self.state.update(saved.get("state", {}))
+        self._sums = saved.get("sums", self._sums)
+        self._settings = saved.get("settings", settings)
+        if self._settings != settings and self.job.rank == 0:
+            warn(f"{path} was made with {self._settings}. Of {settings}, only lr takes effect.")
+        if self.step:
+            _load_others(others, saved.get("others", {}), self.job, path)
+
+    def epochs(self) -> Iterator[int]:
+        """From 1, or from the epoch of the last step done, whose end may not have run yet."""
+        self._end_step(left=True)
+        self._open()
+        try:
+            for epoch in range(math.ceil(self.step / self._per_epoch) or 1, self.args.epochs + 1):
+                yield epoch
+                self._end_step(left=True)
+        finally:
+            self._close(step_is_unsaved=self._current is not None)
+
+    def steps(self, epoch: int) -> Iterator[int]:
+        """The steps up to that epoch's end. Each is checked and saved when your lines have ended.
+
+        A step that you leave by `break` or `return` is saved by the next test, epoch or step, or
+        else when fit returns. The next steps() goes on from there, and so does a rerun.
+        """
+        self._end_step(left=True)
+        upcoming = self._upcoming or self._open()
+        with register_optimizer_step_post_hook(self._note_optimizer_step):
+            while self.step < min(epoch * self._per_epoch, self.total):
+                began = time.monotonic()
+                self._begin_step(upcoming)
+                try:
+                    yield self.step
+                    self._end_step(left=False)
+                finally:
+                    # `break`, `return` and an exception all look alike here. So don't save: if one
+                    # rank has raised, it would wait for the others for ever.
+                    self._among_steps = False
+                    self._seconds += time.monotonic() - began
+        self._seed(self.step, 1)  # so that the lines at an epoch's end draw the same in a resume
+
+    def backward(self, ddp: DistributedDataParallel, scaler: Any = None) -> Tensor:
+        """Replace the gradients by those of this step's mean loss, and return that loss.
+
+        For fp16, use torch.autocast in compute_metrics. Give a torch.GradScaler here and to
+        `resume`, and replace optimizer.step() by scaler.step(optimizer) and scaler.update().
+        """
+        step = self._step_under_way()
+        if ddp not in _weights_of:
+            with self._aside():
+                _warm_up(ddp, _first_batch(self))
+        weights = _weights_of[ddp]  # ddp.zero_grad() would walk the model at every step
+        for weight in weights:
+            weight.grad = None
+        batch_size = self.args.batch_size
+        loss_sum: Any = 0
+        items = 0
+        for part, batch in zip(step.parts, self.micro_batches(), strict=True):
+            is_last = part is step.parts[-1]
+            with nullcontext() if is_last else ddp.no_sync():  # exchange gradients only once
+                loss, count = _sum_and_count(ddp(batch), len(part))
+                loss_sum += loss.detach()
+                items += count
+                if is_last:
+                    cpu_loss = loss_sum.item() if loss_sum.is_cpu else 0
+                    wait = _begin_summing(loss=cpu_loss, items=items, sigterms=self._got_sigterm)
+                # Every item must weigh the same, so scale the sum, and undo DDP's averaging.
+                loss = loss * (self.job.world_size / batch_size)
+                (loss if scaler is None else scaler.scale(loss)).backward()
+        sums = wait()
+        if loss_sum.is_cpu:
+            loss_sum.fill_(sums["loss"])
+        else:
+            dist.all_reduce(loss_sum)  # only queued, so this waits for no GPU
+        if sums["items"] not in (0, batch_size):  # tokens or pixels: divide by their number
+            for weight in weights:
+                if weight.grad is not None:
+                    weight.grad *= batch_size / sums["items"]
+        self._stopping = sums["sigterms"] > 0
+        step.loss = _Loss(loss_sum, sums["items"], is_scaled=scaler is not None)
+        self._losses.append(step.loss)
+        return loss_sum / max(sums["items"], 1)
+
+    def micro_batches(self) -> Iterator[Any]:
+        """This rank's part of this step's batch, on the device, for a step of your own making.
+
+        Zero the gradients, and multiply each summed loss by job.world_size / args.batch_size. Ranks
+        may get unequal numbers of micro-batches, so run all but the last under ddp.no_sync(). On 3
+        or more ranks, an exact resume needs a throwaway backward pass through each DDP before the
+        loop, on first_batch(). A second call in one step gives the same micro-batches.
+        """
+        step = self._step_under_way()
+        for index in range(len(step.parts)):
+            if index == len(step.read):
+                step.read.append(next(step.unread))
+            yield _move(step.read[index], self.device)
+
+    def first_batch(self) -> Any:
+        """One micro-batch on the device, for a warm-up or a compile. No step is changed by it."""
+        with self._aside():
+            return _first_batch(self)
+
+    def test(self, epoch: int, keep: Container[str] = ()) -> dict[str, Any]:
+        """For each key of compute_metrics, its mean; or, if in `keep`, every value, in order.
+
+        Call it anywhere in the loop. It prints a line, with the epoch's loss= at an epoch's end.
+        """
+        in_a_step = self._among_steps
+        if not in_a_step:
+            self._end_step(left=True)
+
+        def keep_going() -> bool:
+            self._note_progress()
+            return in_a_step or not self._got_sigterm  # a resume would not redo a step's test
+
+        with self._aside() if in_a_step else nullcontext():
+            self._seed(self.step)
+            metrics = _test(
+                self.model, self._test_set, self.job, self.device, self.args, keep, keep_going
+            )
+        self._stopping = any(gather(self._got_sigterm))
+        if self._stopping and not in_a_step:
+            raise self._stopped()
+        results = {
+            f"test_{key}": format(mean, ".4f" if key == "accuracy" else ".7g")
+            for key, mean in metrics.items()
+            if key not in keep
+        }
+        self._report.update(results)
+        # After a `break`, or from a checkpoint without sums, they lack some of the epoch's steps.
+        if not in_a_step and self._sums["steps"] == self._per_epoch and self._sums["items"]:
+            results = {"loss": f"{self._sums['loss'] / self._sums['items']:.6f}"} | results
+        if self.job.rank == 0:
+            self._bar.clear()
+            emit(epoch=epoch, step=self.step, **results)
+        return metrics
+
+    def save_weights(self, path: Path | str) -> None:
+        """Call it on every rank. Rank 0 writes the plain state dict, whole or not at all."""
+        with together():
+            if self.job.rank == 0:
+                with _replacing(Path(path)) as file:
+                    torch.save(self.model.state_dict(), file)
+
+    def _open(self) -> Iterator["_Step"]:
+        """Start the loader, the bar, and the handling of SIGTERM."""
+        if self.args.checkpoint and self._optimizer is None:
+            raise Stop("--checkpoint needs a call of run.resume(optimizer) before the loop.")
+        self._seed(self.step)  # loader workers derive their seeds from it
+        plan = shards(len(self._dataset), range(self.step, self.total), self.job, self.args)
+        for_loader, for_steps = itertools.tee(_split(shard, self.args) for shard in plan)
+        indices = itertools.chain.from_iterable(for_loader)
+        batches = load(self._dataset, indices, self.device, self.args.workers)
+        self._upcoming = (
+            _Step(parts, itertools.islice(batches, len(parts))) for parts in for_steps
+        )
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_got_sigterm", True))
+        with suppress(AttributeError):  # a forked helper would inherit that handler
+            os.register_at_fork(after_in_child=_die_of_sigterm)
+        hide = self.job.rank > 0 or None  # None: show the bar only in a terminal
+        self._bar = tqdm(total=self.total, initial=self.step, disable=hide, leave=False)
+        return self._upcoming
+
+    def _close(self, step_is_unsaved: bool = False) -> None:
+        self._upcoming = None
+        self._bar.close()
+        faulthandler.cancel_dump_traceback_later()
+        # Slurm sends SIGTERM twice, and the second must not end us before we have said why we stop.
+        if not self._got_sigterm and not step_is_unsaved:
+            _die_of_sigterm()
+
+    def _begin_step(self, upcoming: Iterator["_Step"]) -> None:
+        if self.step % self._per_epoch == 0:
+            self._sums = Counter()
+        self._sums["steps"] += 1
+        self.step += 1
+        self._note_progress()
+        self._seed(self.step)  # so no random state needs saving
+        self._current = next(upcoming)
+        self._among_steps = True
+
+    def _step_under_way(self) -> "_Step":
+        if self._current is None or not self._among_steps:
+            raise Stop(
+                "a batch exists only in `for step in run.steps(epoch)`. Use run.first_batch."
+            )
+        return self._current
+
+    def _end_step(self, left: bool) -> None:
+        """End the current step, if there is one. `left` means by `break` or `return`."""
+        step = self._current
+        if step is None:
+            return
+        self._current = None
+        self._among_steps = False
+        for _ in step.unread:  # or after a `continue`, the next step would get this one's batch
+            pass
+        if left or self._stopping or not step.is_checked:
+            self._check_and_save(step, must_save=left)
+
+    def _check_and_save(self, step: "_Step", must_save: bool) -> None:
+        path = self.args.checkpoint
+        step.is_checked = True
+        self._bar.update(self.step - self._bar.n)
+        if step.loss is None:  # otherwise the ranks have told each other in `backward`
+            self._stopping = any(gather(self._got_sigterm))
+        epoch_ends = self.step % self._per_epoch == 0  # save first, so that a test can lose no step
+        must_save = must_save or epoch_ends or self._stopping
+        save_due = path and (must_save or self.step % self.args.checkpoint_every == 0)
+        if must_save or save_due or self.step % 50 == 0:  # not always: it waits for the device
+            self._add_up_losses()
+        if save_due and self._optimizer is not None:
+            others = {name: other.state_dict() for name, other in self._others.items()}
+            extras = dict(state=self.state, sums=self._sums, settings=self._settings, others=others)
+            save(self.model, self._optimizer, self._recipe, self.step, self.job, path, extras)
+        if self._stopping:
+            raise self._stopped()
+
+    def _add_up_losses(self) -> None:
+        """Stops the run if the weights, or a loss that they were trained on, are not finite."""
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        is_sound = math.isfinite(nn.utils.get_total_norm(trained))
+        for loss in self._losses:
+            total = float(loss.total)
+            if math.isfinite(total):
+                self._sums.update(loss=total, items=loss.items)
+                self._bar.set_postfix(loss=total / max(loss.items, 1), refresh=False)
+            elif loss.was_applied and not loss.is_scaled:  # a GradScaler skips such a step itself
+                is_sound = False
+        self._losses.clear()
+        if not all(gather(is_sound)):
+            raise Stop(
+                f"the loss or the weights are not finite at step {self.step}."
+                " Lower --lr, or check the data."
+            )
+
+    def _note_optimizer_step(self, *_: object) -> None:
+        if self._current and self._current.loss:
+            self._current.loss.was_applied = True
+
+    def _note_progress(self) -> None:
+        """A rank that doesn't call this for --timeout prints its stack."""
+        if time.time() > self._progress_at + 0.25:  # restarting the clock takes 0.3 ms
+            self._progress_at = time.time()
+            faulthandler.dump_traceback_later(getattr(self.args, "timeout", 300), file=2)
+
+    def _seed(self, *key: int) -> None:
+        seed_everything(self.device, self.args.seed, self.job.rank, *key)
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """For work that must neither change a step's noise nor count as its time."""
+        began = time.monotonic()
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            yield
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if self._among_steps:
+            self._seconds -= time.monotonic() - began
+
+    def _stopped(self) -> "Stop":
+        path = self.args.checkpoint
+        outcome = f"Rerun to resume from {path}" if path else "No --checkpoint was given"
+        return Stop(f"stopped by SIGTERM at step {self.step} of {self.total}. {outcome}.")
 
 
-def _sum_and_count(values: Tensor, samples: int) -> tuple[Tensor, int]:
-    if values.ndim == 0:
-        values = values.expand(samples)
-    return values.sum(dtype=torch.float64), values.numel()
+@dataclass
+class _Loss:
+    total: Tensor  # over the items of all ranks
+    items: float
+    is_scaled: bool
+    was_applied: bool = False  # an optimizer took a step after it
 
 
-def _warm_up(ddp: DistributedDataParallel, batch: Any) -> None:
-    """DDP regroups its gradients after its first backward pass, which changes their rounding.
-
-    Spending that pass here keeps a resumed run bit-identical to one that was never stopped.
-    """
-    # torch.compile sets this variable while its threads start g++. Adding one then can move the
-    # environment in memory, and g++ fails to start with "Bad address". So add it first.
-    os.environ.setdefault("_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "")
-    before = {(name, buffer.shape): buffer.clone() for name, buffer in ddp.named_buffers()}
-    ddp(batch).sum().backward()
-    for name, buffer in ddp.named_buffers():  # one that has grown is a cache, and stays as it is
-        buffer.copy_(before.get((name, buffer.shape), buffer))
+@dataclass
+class _Step:
+    parts: list[list[int]]  # the indices of each of this rank's micro-batches
+    unread: Iterator[Any]  # read only when needed, so that they draw their noise in one order
+    read: list[Any] = field(default_factory=list)
+    loss: _Loss | None = None
+    is_checked: bool = False
 
 
-@torch.no_grad()
-def _test(
+def train(
     model: nn.Module,
     dataset: Any,
     job: Job,
     device: torch.device,
     args: argparse.Namespace,
-    keep: Container[str] = (),
-    keep_going: Callable[[], bool] = lambda: True,
-) -> dict[str, Any]:
-    """This runs the bare model: DDP would wait for ranks that are done."""
-    saved = model.state_dict()
-    for name, buffer in model.named_buffers():
-        if name in saved:  # BatchNorm's statistics differ by rank, and rank 0's are saved
-            dist.broadcast(dense := buffer.contiguous(), 0)  # NCCL takes no other
-            buffer.copy_(dense)
-    size = math.ceil(args.batch_size / job.world_size)
-    size = min(size, *gather(getattr(args, "micro_batch_size", None) or size))
-    samples = range(len(dataset))
-    mine = samples[::size][job.rank :: job.world_size]  # DistributedSampler would add duplicates
-    parts = [list(samples[first : first + size]) for first in mine]
-    modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
-    model.eval()
-    found = []
-    for part, batch in zip(parts, load(dataset, parts, device, args.workers), strict=True):
-        for key, values in compute_metrics(model, _move(batch, device)).items():
-            total, count = _sum_and_count(values, len(part))
-            kept = values.to("cpu", copy=True) if key in keep else (total.item(), count)
-            found.append((part[0], key, kept))
-        if not keep_going():
-            break
-    for module, training in modes:  # parents come first, so each child has the last word
-        module.train(training)
-
-    metrics: dict = {}
-    for _, key, kept in sorted(itertools.chain(*gather(found)), key=lambda entry: entry[0]):
-        metrics.setdefault(key, []).append(kept)
-    for key, by_batch in metrics.items():
-        if key in keep:
-            metrics[key] = torch.cat(by_batch)
-        else:
-            key_sum, items = map(sum, zip(*by_batch, strict=True))
-            metrics[key] = key_sum / items if items else math.nan
-    return metrics
-
-
-def evaluate(
-    model: nn.Module, dataset: Any, job: Job, device: torch.device, args: argparse.Namespace
-) -> tuple[int, int]:
-    """For programs that import this script: the samples that were right, and those seen."""
-    accuracy = _test(model, dataset, job, device, args).get("accuracy", 0)
-    return round(accuracy * len(dataset)), len(dataset)
-
-
-# ---- Supervising the run -------------------------------------------------------------------------
+    test_set: Any = (),
+    report: dict[str, str] | None = None,  # is filled with the last test's results
+) -> tuple[int, float]:
+    """Run `fit`. Returns the steps done in all, and this run's samples per second."""
+    run = Run(model, dataset, job, device, args, test_set, report)
+    try:
+        fit(run)
+        run._end_step(left=True)
+    finally:
+        run._close()
+    return run.step, (run.step - run._resumed_at) * args.batch_size / run._seconds
 
 
 class Stop(Exception):
@@ -354,157 +591,207 @@ def together() -> Iterator[None]:
             raise stop_of_rank
 
 
-@dataclass
-class _Run:
-    """All that a run does besides learning. Every rank makes the same calls in the same order."""
-
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    dataset: Any
-    test_set: Any
-    job: Job
-    device: torch.device
-    args: argparse.Namespace
-    report: dict | None
-
-    got_sigterm = False  # this rank has
-    stopping = False  # all ranks know that one has
-    progress_at = 0.0
-    training_seconds = 1e-9
-
-    def __post_init__(self) -> None:
-        args, dataset = self.args, self.dataset
-        if isinstance(dataset, IterableDataset) or isinstance(self.test_set, IterableDataset):
-            raise Stop("an IterableDataset can't be split or resumed. Give a map-style Dataset.")
-        samples = len(dataset)
-        self.recipe = {"dataset": name_of(dataset), "samples": samples}
-        self.recipe |= {key: getattr(args, key) for key in ("seed", "batch_size", "epochs", "lr")}
-        saving = args.checkpoint_every if args.checkpoint else None
-        _refuse_differences(test_samples=len(self.test_set), checkpoint_every=saving, **self.recipe)
-        self.per_epoch = samples // args.batch_size
-        if not self.per_epoch:
-            raise Stop(
-                f"--batch-size {args.batch_size} is more than the {samples} training samples."
-            )
-        self.total = args.epochs * self.per_epoch
-        self.weights = list(self.model.parameters())
-        self.seed = partial(seed_everything, self.device, args.seed, self.job.rank)
-        self.start = self.step = self.restore()
-
-    def restore(self) -> int:
-        """Load --checkpoint or else --init-from, and set the modes. Returns the steps done."""
-        model, job, path = self.model, self.job, self.args.checkpoint
-        self.state: dict = {}
-        self.sums: Any = Counter()  # of this epoch, over all ranks
-        self.settings = settings = " ".join(repr(self.optimizer).split())
-        # A checkpoint replaces those three attributes with its own.
-        step = resume(model, self.optimizer, self.recipe, job, path, vars(self)) if path else 0
-        if self.settings != settings and job.rank == 0:
-            warn(f"{path} was made with {self.settings}. Of {settings}, only lr takes effect.")
-        with together():
-            if not step and getattr(self.args, "init_from", None):
-                _load_weights(model, self.args.init_from)
-        frozen = [name for name, module in model.named_modules() if not module.training]
-        if len(frozen) == len(list(model.modules())):  # pretrained models often arrive so
-            model.train()
-        elif frozen and job.rank == 0:
-            warn(
-                f"{len(frozen)} module(s), from {frozen[0] or 'the model itself'} on, stay in eval"
-                " mode. If they are not frozen on purpose, call model.train() in build_model."
-            )
-        return step
-
-    def epochs(self) -> Iterator[int]:
-        """From 1, or from the epoch of the last step done, whose end may not have run yet."""
-        args, start = self.args, self.start
-        self.seed(start)  # loader workers derive their seeds from it
-        plan = partial(shards, len(self.dataset), range(start, self.total), self.job, args)
-        parts = (part for shard in plan() for part in _split(shard, args))
-        self.batches = load(self.dataset, parts, self.device, args.workers)
-        self.shards = plan()  # the same again, since the loader reads ahead
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "got_sigterm", True))
-        default_sigterm = partial(signal.signal, signal.SIGTERM, signal.SIG_DFL)
-        with suppress(AttributeError):  # a forked helper would inherit that handler
-            os.register_at_fork(after_in_child=default_sigterm)
-        hide = self.job.rank > 0 or None  # None: show the bar only in a terminal
-        self.bar = tqdm(total=self.total, initial=start, disable=hide, leave=False)
-        try:
-            yield from range(math.ceil(start / self.per_epoch) or 1, args.epochs + 1)
-        finally:  # also after a `break`
-            self.bar.close()
-            faulthandler.cancel_dump_traceback_later()
-            if not self.got_sigterm:  # Slurm sends it twice, and we have yet to say why we stop
-                default_sigterm()
-
-    def steps(self, epoch: int) -> Iterator[int]:
-        began = time.monotonic()
-        while self.step < epoch * self.per_epoch:
-            self.step += 1
-            self.keep_going()
-            self.seed(self.step)
-            yield self.step
-        self.training_seconds += time.monotonic() - began
-
-    def keep_going(self) -> bool:
-        """False after a SIGTERM. A rank that doesn't call this for --timeout prints its stack."""
-        if time.time() > self.progress_at + 0.25:  # restarting the clock takes 0.3 ms
-            self.progress_at = time.time()
-            faulthandler.dump_traceback_later(getattr(self.args, "timeout", 300), file=2)
-        return not self.got_sigterm
-
-    def after_step(self, loss: Tensor) -> None:
-        step, path = self.step, self.args.checkpoint
-        self.bar.update()
-        epoch_ends = step % self.per_epoch == 0  # save before the test, so that it can lose no step
-        save_due = path and (self.stopping or epoch_ends or step % self.args.checkpoint_every == 0)
-        if save_due or epoch_ends or step % 50 == 0:  # not at every step: it waits for the device
-            self.bar.set_postfix(loss=float(loss), refresh=False)
-            norm = nn.utils.get_total_norm(self.weights)
-            if not all(gather(math.isfinite(self.sums["loss"] + norm))):
-                advice = "Lower --lr, or check the data."
-                raise Stop(f"the loss or the weights are not finite at step {step}. {advice}")
-        if save_due:
-            extras = {"state": self.state, "sums": self.sums, "settings": self.settings}
-            save(self.model, self.optimizer, self.recipe, step, self.job, path, extras)
-        if self.stopping:
-            self.stop()
-
-    def test(self, epoch: int, keep: Container[str]) -> dict[str, Any]:
-        """Also prints the epoch's line."""
-        self.seed(self.step)
-        metrics = _test(
-            self.model, self.test_set, self.job, self.device, self.args, keep, self.keep_going
-        )
-        if any(gather(self.got_sigterm)):
-            self.stop()
-        results = {
-            f"test_{key}": format(mean, ".4f" if key == "accuracy" else ".7g")
-            for key, mean in metrics.items()
-            if key not in keep
-        }
-        if self.report is not None:
-            self.report.update(results)
-        sums, self.sums = self.sums, Counter()
-        if sums["steps"] == self.per_epoch:  # a checkpoint need not have the sums
-            results = {"loss": f"{sums['loss'] / max(sums['items'], 1):.6f}"} | results
-        if self.job.rank == 0:
-            self.bar.clear()
-            emit(epoch=epoch, step=self.step, **results)
-        return metrics
-
-    def stop(self) -> None:
-        path = self.args.checkpoint
-        outcome = f"Rerun to resume from {path}" if path else "No --checkpoint was given"
-        raise Stop(f"stopped by SIGTERM at step {self.step} of {self.total}. {outcome}.")
+def _die_of_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _refuse_differences(**settings: object) -> None:
-    first, *others = gather(settings)
+def _agree_on_recipe(dataset: Any, test_set: Any, args: argparse.Namespace) -> dict[str, Any]:
+    """What a resume must have in common with the run that it goes on from."""
+    if isinstance(dataset, IterableDataset) or isinstance(test_set, IterableDataset):
+        raise Stop("an IterableDataset can't be split or resumed. Give a map-style Dataset.")
+    samples = len(dataset)
+    recipe = {"dataset": name_of(dataset), "samples": samples}
+    recipe |= {key: getattr(args, key) for key in ("seed", "batch_size", "epochs", "lr")}
+    saving = args.checkpoint_every if args.checkpoint else None
+    first, *others = gather({"test_samples": len(test_set), "checkpoint_every": saving} | recipe)
     for rank, theirs in enumerate(others, 1):
         for key in first:
             if theirs[key] != first[key]:
                 both = f"{key}={first[key]} on rank 0, but {key}={theirs[key]} on rank {rank}"
                 raise Stop(f"the ranks disagree: {both}. Give all the same flags and data.")
+    if args.batch_size > samples:
+        raise Stop(f"--batch-size {args.batch_size} is more than the {samples} training samples.")
+    return recipe
+
+
+def _prepare_model(model: nn.Module, job: Job, args: argparse.Namespace) -> None:
+    """Load --init-from and set the modes before the loop can copy the model, as for an EMA."""
+    will_resume = args.checkpoint and os.path.exists(args.checkpoint)
+    with together():
+        if getattr(args, "init_from", None) and not will_resume:
+            _load_weights(model, args.init_from)
+    frozen = [name for name, module in model.named_modules() if not module.training]
+    if len(frozen) == len(list(model.modules())):  # pretrained models often arrive so
+        model.train()
+    elif frozen and job.rank == 0:
+        warn(
+            f"{len(frozen)} module(s), from {frozen[0] or 'the model itself'} on, stay in eval"
+            " mode. If they are not frozen on purpose, call model.train() in build_model."
+        )
+    _watch_for_unfreezing()
+    # torch.compile sets this variable while its threads start g++. Adding one then can move the
+    # environment in memory, and g++ fails to start with "Bad address". So add it first.
+    os.environ.setdefault("_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "")
+
+
+# ---- Gradients -----------------------------------------------------------------------------------
+
+
+class _ModelWithLoss(nn.Module):
+    """DDP and torch.compile wrap this, so that compute_metrics gets the bare model."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.model = run.model
+        self.device_type = run.device.type
+        self.bf16 = run.args.bf16
+
+    def forward(self, batch: Any) -> Tensor:
+        with torch.autocast(self.device_type, torch.bfloat16) if self.bf16 else nullcontext():
+            loss = compute_metrics(self.model, batch)["loss"]
+        if not loss.requires_grad and loss.numel() == 0:
+            # A batch with no items. The other ranks would wait for ever for our gradients, so
+            # return an empty loss that depends on every trained parameter.
+            return torch.cat([p.flatten()[:0] for p in self.parameters() if p.requires_grad])
+        return loss
+
+
+def _sum_and_count(values: Tensor, samples: int) -> tuple[Tensor, int]:
+    if values.ndim == 0:
+        values = values.expand(samples)
+    return values.sum(dtype=torch.float64), values.numel()
+
+
+def _begin_summing(**mine: float) -> Callable[[], dict[str, float]]:
+    """Add up each value over the ranks, in the background. Call the result to wait for the sums."""
+    # A CPU tensor waits for no GPU. On gloo, all-to-all takes fewer rounds than all-reduce.
+    for_each_rank = torch.tensor([list(mine.values())] * dist.get_world_size(), dtype=torch.float64)
+    by_rank = torch.empty_like(for_each_rank)
+    exchange: Any = dist.all_to_all_single(by_rank, for_each_rank, async_op=True)
+
+    def wait() -> dict[str, float]:
+        exchange.wait()
+        return dict(zip(mine, by_rank.sum(0).tolist(), strict=True))
+
+    return wait
+
+
+_weights_of: MutableMapping[nn.Module, list[Tensor]] = WeakKeyDictionary()  # each warmed-up DDP
+
+
+def _warm_up(ddp: DistributedDataParallel, batch: Any) -> None:
+    """DDP regroups its gradients after its first backward pass, which changes their rounding.
+
+    Spending that pass here keeps a resumed run bit-identical to one that was never stopped.
+    """
+    before = {(name, buffer.shape): buffer.clone() for name, buffer in ddp.named_buffers()}
+    ddp(batch).sum().backward()
+    for name, buffer in ddp.named_buffers():  # one that has grown is a cache, and stays as it is
+        buffer.copy_(before.get((name, buffer.shape), buffer))
+    _weights_of[ddp] = list(ddp.parameters())
+
+
+@cache  # once for each process
+def _watch_for_unfreezing() -> None:
+    """DDP exchanges the gradients of only those parameters that needed one when it was made."""
+
+    def note_frozen(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
+            frozen = {name: p for name, p in child.named_parameters() if not p.requires_grad}
+            if frozen and dist.get_rank() == 0:
+                parent.register_forward_pre_hook(partial(_warn_if_unfrozen, frozen))
+
+    nn.modules.module.register_module_module_registration_hook(note_frozen)
+
+
+def _warn_if_unfrozen(frozen: dict[str, nn.Parameter], *_: object) -> None:
+    if names := [name for name, weight in frozen.items() if weight.requires_grad]:
+        frozen.clear()  # once is enough
+        warn(
+            f"DDP doesn't know of {len(names)} unfrozen parameter(s), from {names[0]} on, so each"
+            " rank trains them on its own. Unfreeze them and wrap in DDP again, under"
+            " `if epoch >= N` while they are still frozen: a resume skips the earlier epochs."
+        )
+
+
+# ---- Testing -------------------------------------------------------------------------------------
+
+
+class _Measurement(NamedTuple):
+    """What compute_metrics gave for one key and one batch."""
+
+    first_sample: int
+    key: str
+    total: float
+    items: int
+    values: Tensor | None  # only if the key is kept
+
+
+@torch.no_grad()
+def _test(
+    model: nn.Module,
+    dataset: Any,
+    job: Job,
+    device: torch.device,
+    args: argparse.Namespace,
+    keep: Container[str] = (),
+    keep_going: Callable[[], bool] = lambda: True,
+) -> dict[str, Any]:
+    """This runs the bare model: DDP would wait for ranks that are done."""
+    saved = model.state_dict()
+    for name, buffer in model.named_buffers():
+        if name in saved:  # BatchNorm's statistics differ by rank, and rank 0's are saved
+            dense = buffer.contiguous()  # NCCL takes no other
+            dist.broadcast(dense, 0)
+            buffer.copy_(dense)
+    size = math.ceil(args.batch_size / job.world_size)
+    size = min(size, *gather(getattr(args, "micro_batch_size", None) or size))
+    samples = range(len(dataset))
+    mine = samples[::size][job.rank :: job.world_size]  # DistributedSampler would add duplicates
+    parts = [list(samples[first : first + size]) for first in mine]
+    modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
+    model.eval()
+    found = []
+    with together():
+        for part, batch in zip(parts, load(dataset, parts, device, args.workers), strict=True):
+            for key, values in compute_metrics(model, _move(batch, device)).items():
+                if not isinstance(values, Tensor):
+                    kind = type(values).__name__
+                    raise Stop(f"the metric {key!r} is a {kind}. Give tensors only: for text, ids.")
+                total, items = _sum_and_count(values, len(part))
+                kept = values.to("cpu", copy=True) if key in keep else None
+                found.append(_Measurement(part[0], key, total.item(), items, kept))
+            if not keep_going():
+                break
+    for module, training in modes:  # parents come first, so each child has the last word
+        module.train(training)
+
+    by_key: dict[str, list[_Measurement]] = {}
+    for measurement in sorted(itertools.chain(*gather(found)), key=lambda m: m.first_sample):
+        by_key.setdefault(measurement.key, []).append(measurement)
+    return {key: _combine(key, measurements) for key, measurements in by_key.items()}
+
+
+def _combine(key: str, measurements: list[_Measurement]) -> Tensor | float:
+    kept = [m.values for m in measurements if m.values is not None]
+    if not kept:
+        items = sum(m.items for m in measurements)
+        return sum(m.total for m in measurements) / items if items else math.nan
+    try:
+        return torch.cat(kept)
+    except RuntimeError as error:
+        raise Stop(
+            f"cannot keep {key!r} ({error}). `keep` takes tensors with a row for each item, and no"
+            " scalars. Rows must have one shape in all batches, so pad or flatten them."
+        ) from None
+
+
+def evaluate(
+    model: nn.Module, dataset: Any, job: Job, device: torch.device, args: argparse.Namespace
+) -> tuple[int, int]:
+    """For programs that import this script: the samples that were right, and those seen."""
+    accuracy = _test(model, dataset, job, device, args).get("accuracy", 0)
+    return round(accuracy * len(dataset)), len(dataset)
 
 
 # ---- Loading data --------------------------------------------------------------------------------
@@ -538,7 +825,7 @@ def name_of(dataset: Any) -> str:
     return getattr(dataset, "reported_as", type(dataset).__name__)
 
 
-def _first_batch(run: _Run) -> Any:
+def _first_batch(run: Run) -> Any:
     """One micro-batch, which every rank reads under the same seed. Warns if their copies differ."""
     args = run.args
     digest = hashlib.sha256()
@@ -549,11 +836,11 @@ def _first_batch(run: _Run) -> Any:
         return tensor
 
     seed_everything(run.device, args.seed)
-    shard = next(shards(len(run.dataset), range(1), run.job._replace(rank=0), args))
+    shard = next(shards(len(run._dataset), range(1), run.job._replace(rank=0), args))
     part = _split(shard, args)[0]
     # Let --workers read it. If the data set opened a file in this process, the loader workers that
     # are forked later would share its position in that file, and read each other's samples.
-    (batch,) = load(run.dataset, [part], run.device, args.workers)
+    (batch,) = load(run._dataset, [part], run.device, args.workers)
     _map(add_to_digest, batch)
     digests = {theirs for read, theirs in gather((part, digest.digest())) if read == part}
     if len(digests) > 1 and run.job.rank == 0:
@@ -578,7 +865,14 @@ def _move(batch: Any, device: torch.device) -> Any:
             moved = value.to(device)
         return value if moved is None else moved
 
-    return _map(move, batch, lambda value: callable(getattr(value, "to", None)))
+    return _map(move, batch, _has_to)
+
+
+def _has_to(value: object) -> bool:
+    try:
+        return callable(value.to)  # type: ignore[attr-defined]
+    except Exception:  # a dict whose keys are attributes too raises KeyError
+        return False
 
 
 def _map(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> Any:
@@ -598,7 +892,8 @@ def _map(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> A
 def load(
     dataset: Any, indices: Iterable[list[int]], device: torch.device, workers: int
 ) -> Iterator[Any]:
-    linux, pin = sys.platform == "linux", device.type == "cuda"
+    linux = sys.platform == "linux"
+    pin = device.type == "cuda"
     loader = DataLoader(
         dataset,
         batch_sampler=indices,
@@ -610,6 +905,11 @@ def load(
         multiprocessing_context="fork" if workers and linux else None,
     )
     return iter(loader)
+
+
+def _stack(samples: Any) -> Any:
+    """A data set's __getitems__ may give a whole batch at once, as a named tuple."""
+    return samples if hasattr(samples, "_fields") else default_collate(samples)
 
 
 def _collate_for_pinning(samples: Any) -> Any:
@@ -661,7 +961,8 @@ def resume(
     extras: dict | None = None,  # is updated with those that were saved
 ) -> int:
     """Load the checkpoint if there is one, and return the steps done."""
-    step, checksums = 0, None
+    step = 0
+    checksums = None
     advice = "Move it away, or give another --checkpoint."
     with together():
         if os.path.exists(path):
@@ -682,7 +983,8 @@ def resume(
                 model.load_state_dict(saved["model"])
                 optimizer.load_state_dict(saved["optimizer"])
                 step = saved["step"]
-                (extras or {}).update(saved.get("extras", {}))
+                if extras is not None:
+                    extras.update(saved.get("extras", {}))
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
                 raise Stop(f"cannot resume from {path} ({cause}). {advice}") from None
@@ -694,6 +996,20 @@ def resume(
     if step and job.rank == 0:
         emit("resume", step=step)
     return step
+
+
+def _load_others(others: dict[str, Any], saved: dict[str, Any], job: Job, path: Path) -> None:
+    if job.rank == 0:
+        for name in sorted(others.keys() - saved.keys()):
+            warn(f"{path} has no {name}, which therefore starts anew.")
+        for name in sorted(saved.keys() - others.keys()):
+            warn(f"run.resume was not given the {name} of {path}, so the next save drops it.")
+    for name in sorted(others.keys() & saved.keys()):
+        try:
+            others[name].load_state_dict(saved[name])
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise Stop(f"cannot resume {name} from {path} ({cause}). Build it as before.") from None
 
 
 def _load_weights(model: nn.Module, path: Path) -> None:
@@ -724,13 +1040,34 @@ def save(
                 "optimizer": optimizer.state_dict(),
                 "extras": extras or {},
             }
+            # A resume runs no pickled code, so it could not load NumPy's scalars.
+            state = _map(np.generic.item, state, lambda value: isinstance(value, np.generic))
+            if unsafe := _unloadable([state["optimizer"], state["extras"]]):
+                raise Stop(
+                    f"not saved to {path}: a resume could not load {unsafe}. Keep to tensors and"
+                    " plain values in run.state, and in the state of all that run.resume is given."
+                )
+            if unsafe := _unloadable([state["model"], recipe]):
+                _warn_once(
+                    f"{path} holds {unsafe}. A resume can load it only if you give that to"
+                    " torch.serialization.add_safe_globals, at the top of your script."
+                )
             with _replacing(path) as file:
-                # A resume runs no pickled code, so it could not load NumPy's scalars.
-                torch.save(_map(np.generic.item, state, lambda v: isinstance(v, np.generic)), file)
-                file.flush()
-                if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
-                    advice = "Keep to tensors and plain values in run.state and the optimizer."
-                    raise Stop(f"not saved to {path}: a resume could not load {unsafe}. {advice}")
+                torch.save(state, file)
+
+
+def _unloadable(nest: Any) -> list[str]:
+    """The classes in it that torch.load refuses with weights_only=True."""
+    without_tensors = _map(lambda _: None, nest, lambda value: type(value) is Tensor)
+    file = io.BytesIO()
+    torch.save(without_tensors, file)
+    file.seek(0)
+    return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+
+
+@cache
+def _warn_once(text: str) -> None:
+    warn(text)
 
 
 def write_file(path: Path, data: bytes, tag: str = "") -> Path:
@@ -765,6 +1102,11 @@ def _replacing(path: Path, tag: str = "") -> Iterator[IO[bytes]]:
 
 def worker(job: Job, url: str, args: argparse.Namespace) -> None:
     """One rank, however it was launched."""
+    functions = vars(args).pop("_functions", {})  # those that were given to main()
+    your_worker = functions.pop("worker", None)
+    globals().update(functions)
+    if your_worker:
+        return your_worker(job, url, args)
     device = _prepare_device(job, args)
     backend = connect(job, url, device, args.timeout)
     size = job.world_size
@@ -775,10 +1117,9 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
     try:
         train_set, test_set = load_in_turn(job, args)
         seed_everything(device, args.seed)
-        named = inspect.signature(build_model).parameters.get("args")
-        takes_args = named and named.kind != named.VAR_POSITIONAL  # not *args
-        model = (build_model(args=args) if takes_args else build_model()).to(device)
-        steps, speed = train(model, train_set, job, device, args, test_set, report)
+        model = build_model(args=args) if _takes_flags(build_model) else build_model()
+        steps, speed = train(model.to(device), train_set, job, device, args, test_set, report)
+        _Run.end_latest()
     except Stop as stop:
         if job.local_rank == 0:
             sys.stderr.write(f"error: {stop}\n")
@@ -789,6 +1130,16 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
     if job.rank == 0:
         report |= {"test_samples": len(test_set), "samples_per_s": round(speed)}
         emit("done", dataset=name_of(train_set), world_size=size, steps=steps, **report)
+
+
+def _takes_flags(build: Callable) -> bool:
+    """Not if it has *args, or an `args` with a value of its own, as partial(make, args=config)."""
+    named = inspect.signature(build).parameters.get("args")
+    if not named or named.kind not in (named.POSITIONAL_OR_KEYWORD, named.KEYWORD_ONLY):
+        return False
+    if isinstance(build, partial) and "args" in build.keywords:
+        return False
+    return named.default is named.empty or isinstance(named.default, argparse.Namespace | None)
 
 
 def _prepare_device(job: Job, args: argparse.Namespace) -> torch.device:
@@ -833,9 +1184,14 @@ def find_job() -> Job:
         launcher = "srun" if "SLURM_STEP_ID" in env else "env"
         if "TORCHELASTIC_RUN_ID" in env:
             launcher = "torchrun"
-        place = int(env["RANK"]), int(env["WORLD_SIZE"])
-        local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-        return Job(launcher, *place, *local, bound and launcher == "srun")
+        return Job(
+            launcher,
+            rank=int(env["RANK"]),
+            world_size=int(env["WORLD_SIZE"]),
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_size=int(env.get("LOCAL_WORLD_SIZE", 1)),
+            gpus_bound=bound and launcher == "srun",
+        )
     # Open MPI sets the first of these. Other MPIs set PMI_SIZE, but so may srun.
     by_srun = "SLURM_STEP_ID" in env and "MPI_LOCALNRANKS" not in env
     if int(env.get("OMPI_COMM_WORLD_SIZE", 1 if by_srun else env.get("PMI_SIZE", 1))) > 1:
@@ -846,8 +1202,9 @@ def find_job() -> Job:
         with suppress(OSError), open("/dev/tty"):
             return Job()
     if "SLURM_STEP_NUM_TASKS" in env:
-        place = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-        return Job("srun", *place, int(env["SLURM_LOCALID"]), tasks, bound)
+        rank = int(env["SLURM_PROCID"])
+        world_size = int(env["SLURM_STEP_NUM_TASKS"])
+        return Job("srun", rank, world_size, int(env["SLURM_LOCALID"]), tasks, bound)
     tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES") or 1)
     if "SLURM_PROCID" in env and tasks > 1:  # a batch script: a salloc shell has no SLURM_PROCID
         advice = "Use `srun python ...`."
@@ -1121,7 +1478,7 @@ def parse_args() -> argparse.Namespace:
     add("--checkpoint-every", type=at_least(1), default=100, help="steps between saves")
     add("--init-from", type=Path, help="checkpoint or state dict whose weights to start from")
     add("--compile", action="store_true", help="use torch.compile")
-    add("--bf16", action="store_true", help="train under bfloat16 autocast")
+    add("--bf16", action="store_true", help="train, but not test, under bfloat16 autocast")
     add("--nprocs", type=at_least(1), help="ranks under plain python; unset: one per GPU, or 2")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if any")
     add("--seed", type=at_least(0), default=0, help="for the weights, the order and all else")
@@ -1135,12 +1492,71 @@ def parse_args() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main() -> None:
+def main(**functions: Callable) -> None:
+    """Takes your own version of any function of parts 1 and 2, or of `worker`, by its name.
+
+    They replace the script's. So if yours calls the one that it replaces, get that one first, with
+    `from ddp_mnist import fit as scripts_fit`. Only `worker` may simply call ddp_mnist.worker.
+    """
+    task = ["build_model", "load_datasets", "collate", "compute_metrics", "build_optimizer"]
+    names = [*task, "lr_factor", "fit", "shards", "worker"]
+    if unknown := sorted(functions.keys() - names):
+        raise TypeError(f"main() takes no {', '.join(unknown)}. It takes {', '.join(names)}.")
     args = parse_args()
     job = plan_job(args.nprocs, args.device)
     if args.batch_size < job.world_size:
         sys.exit(f"error: --batch-size is global, and must be at least the {job.world_size} ranks.")
+    if functions:
+        args._functions = functions  # a spawned rank is a new process, and gets nothing but `args`
+    if job.launcher == "python":
+        try:
+            pickle.dumps(functions)
+        except Exception as error:
+            sys.exit(f"error: {error}. Give main() functions from a file's top level, no lambdas.")
     launch(job, args)
+
+
+# ---- For programs whose own `train` has the loop of release f72c489 ------------------------------
+
+# They also import _ModelWithLoss, _warm_up and _first_batch, so keep those as they are.
+
+
+class _Run(Run):
+    latest: "_Run | None" = None
+    start = property(lambda run: run._resumed_at)
+    training_seconds = property(lambda run: run._seconds)
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        dataset: Any,
+        test_set: Any,
+        job: Job,
+        device: torch.device,
+        args: argparse.Namespace,
+        report: dict[str, str] | None,
+    ) -> None:
+        super().__init__(model, dataset, job, device, args, test_set, report)
+        self.resume(optimizer)
+        _Run.latest = self
+
+    def after_step(self, loss: Tensor) -> None:
+        """Later lines of the step may count on its checkpoint, so this doesn't wait for its end."""
+        if self._current:
+            self._check_and_save(self._current, must_save=False)
+
+    @classmethod
+    def end_latest(cls) -> None:
+        """What our `train` does after `fit`, for a `train` that has replaced it."""
+        run, cls.latest = cls.latest, None
+        if run:
+            run._end_step(left=True)
+            run._close()
+
+
+def _accumulate_gradients(ddp: DistributedDataParallel, run: Run) -> Tensor:
+    return run.backward(ddp)
 
 
 # ==== The demo's data: delete this section once load_datasets is yours ============================
@@ -1185,7 +1601,9 @@ def _load_digits(args: argparse.Namespace) -> tuple[Digits, Digits]:
             read_mnist(folder / name, md5, MNIST.mirrors, deadline) for name, md5 in MNIST.resources
         ]
     except Stop as stop:
-        raise _NoMnist(stop) if args.dataset == "auto" else stop from None
+        if args.dataset == "auto":
+            raise _NoMnist(str(stop)) from None
+        raise
     return Digits("mnist", *arrays[:2]), Digits("mnist", *arrays[2:])
 
 

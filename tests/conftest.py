@@ -12,6 +12,7 @@ import slurm_cluster
 import torch
 from compiling import NO_PROBES, CountingCompiler
 from harness import LAUNCHER_VARIABLES, ROOT, Launcher
+from rank_pool import RankPool
 
 import ddp_mnist
 
@@ -71,6 +72,13 @@ def launch(tmp_path):
     launcher = Launcher(tmp_path)
     yield launcher
     launcher.close()
+
+
+@pytest.fixture(scope="module")
+def rank_pool():
+    pool = RankPool()
+    yield pool
+    pool.close()
 
 
 @pytest.fixture

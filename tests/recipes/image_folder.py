@@ -37,7 +37,5 @@ def build_model(args: Namespace | None = None) -> nn.Module:
     return model
 
 
-# Use these in place of the script's own. Or drop this, and paste all above into your copy of it.
-vars(ddp_mnist).update(load_datasets=load_datasets, build_model=build_model)
 if __name__ == "__main__":
-    ddp_mnist.main()
+    ddp_mnist.main(load_datasets=load_datasets, build_model=build_model)

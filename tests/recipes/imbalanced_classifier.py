@@ -3,13 +3,12 @@
 pip install scikit-learn
 python imbalanced_classifier.py --epochs 50 --checkpoint run.pt
 
-The data is generated: put yours in load_datasets. The best weights go to --best.
+The data is generated: put yours in load_datasets. The learning rate is halved when the score
+stalls. The best weights go to --best.
 """
 
 import argparse
-import io
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,22 +16,11 @@ from sklearn.datasets import make_classification
 from sklearn.metrics import f1_score
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import TensorDataset
 
 import ddp_mnist
-from ddp_mnist import (
-    FLAGS,
-    Job,
-    _accumulate_gradients,
-    _first_batch,
-    _ModelWithLoss,
-    _Run,
-    _warm_up,
-    build_optimizer,
-    emit,
-    lr_factor,
-    write_file,
-)
+from ddp_mnist import FLAGS, Run, build_optimizer, emit
 
 FLAGS.add_argument("--patience", type=int, default=3, help="epochs to wait for a better score")
 FLAGS.add_argument("--best", type=Path, default="best.pt", help="the file for the best weights")
@@ -63,54 +51,37 @@ def compute_metrics(model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
     return {"loss": loss, "label": labels, "prediction": logits.argmax(1)}
 
 
-def train(
-    model: nn.Module,
-    dataset: Any,
-    job: Job,
-    device: torch.device,
-    args: argparse.Namespace,
-    test_set: Any = (),
-    report: dict[str, str] | None = None,
-) -> tuple[int, float]:
-    """The loop of ddp_mnist.py. Only the added lines have comments here."""
-    optimizer = build_optimizer(model, args)
-    peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
-    run = _Run(model, optimizer, dataset, test_set, job, device, args, report)
-    task = _ModelWithLoss(run)
-    if args.compile:
-        task.compile()
-    ddp = DistributedDataParallel(task, gradient_as_bucket_view=True)
-    _warm_up(ddp, _first_batch(run))
+def fit(run: Run) -> None:
+    optimizer = build_optimizer(run.model, run.args)
+    scheduler = ReduceLROnPlateau(optimizer, mode="max", factor=0.5, patience=1)
+    run.resume(optimizer, scheduler=scheduler)
+    if run.args.compile:
+        run.model_with_loss.compile()
+    ddp = DistributedDataParallel(run.model_with_loss, gradient_as_bucket_view=True)
 
     for epoch in run.epochs():
-        for step in run.steps(epoch):
-            loss = _accumulate_gradients(ddp, run)
-            for group, peak in zip(optimizer.param_groups, peak_lrs, strict=True):
-                group["lr"] = peak * float(lr_factor(step, run.total))
+        for _ in run.steps(epoch):
+            run.backward(ddp)
             optimizer.step()
-            run.after_step(loss)
 
-        # F1 is no mean over samples, so it needs all of them.
+        # F1 is no mean over samples, so it needs all of them. Every rank gets the same score.
         metrics = run.test(epoch, keep=["label", "prediction"])
         score = f1_score(metrics["label"], metrics["prediction"], average="macro")
-        if score > run.state.get("best_f1", -1):  # on every rank, so that all stop together
+        scheduler.step(score)
+        if score > run.state.get("best_f1", -1):
             run.state.update(best_f1=score, best_epoch=epoch)
-            if job.rank == 0:
-                torch.save(model.state_dict(), weights := io.BytesIO())
-                write_file(args.best, weights.getvalue())  # whole, wherever the job is killed
-        if job.rank == 0:
-            emit("score", epoch=epoch, macro_f1=score, **run.state)
-        if epoch - run.state["best_epoch"] >= args.patience:
+            run.save_weights(run.args.best)
+        if run.job.rank == 0:
+            lr = optimizer.param_groups[0]["lr"]
+            emit("score", epoch=epoch, macro_f1=score, lr=lr, **run.state)
+        if epoch - run.state["best_epoch"] >= run.args.patience:
             break
-    return run.step, (run.step - run.start) * args.batch_size / run.training_seconds
 
 
-# Use these in place of the script's own. Or drop this, and paste all above into your copy of it.
-vars(ddp_mnist).update(
-    load_datasets=load_datasets,
-    build_model=build_model,
-    compute_metrics=compute_metrics,
-    train=train,
-)
 if __name__ == "__main__":
-    ddp_mnist.main()
+    ddp_mnist.main(
+        load_datasets=load_datasets,
+        build_model=build_model,
+        compute_metrics=compute_metrics,
+        fit=fit,
+    )

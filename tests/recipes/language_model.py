@@ -43,9 +43,10 @@ def compute_metrics(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Ten
     return {"loss": F.cross_entropy(logits[real], batch["labels"][real], reduction="none")}
 
 
-# Use these in place of the script's own. Or drop this, and paste all above into your copy of it.
-vars(ddp_mnist).update(
-    load_datasets=load_datasets, collate=collate, build_model=Model, compute_metrics=compute_metrics
-)
 if __name__ == "__main__":
-    ddp_mnist.main()
+    ddp_mnist.main(
+        load_datasets=load_datasets,
+        collate=collate,
+        build_model=Model,
+        compute_metrics=compute_metrics,
+    )

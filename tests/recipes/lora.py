@@ -3,11 +3,12 @@
 pip install transformers peft
 python lora.py --text text.txt --batch-size 16 --lr 0.001 --checkpoint run.pt
 
-Lines are cut at 255 tokens, and a tenth of them are the test set. The adapter and loss.csv go to
---out. The checkpoint holds the frozen weights too.
+Lines are cut at 255 tokens, and a tenth of them are the test set. The adapter with the lowest test
+loss, and loss.csv, go to --out. The checkpoint holds the frozen weights too.
 """
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +18,10 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import ddp_mnist
-from ddp_mnist import (
-    FLAGS,
-    Job,
-    _accumulate_gradients,
-    _first_batch,
-    _ModelWithLoss,
-    _Run,
-    _warm_up,
-    build_optimizer,
-    emit,
-    lr_factor,
-)
+from ddp_mnist import FLAGS, Run, at_least, build_optimizer, emit
 
 FLAGS.add_argument(
     "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
@@ -40,6 +31,7 @@ FLAGS.add_argument(
 )
 FLAGS.add_argument("--lora-rank", type=int, default=8, help="of the adapter's matrices")
 FLAGS.add_argument("--clip", type=float, default=1.0, help="the gradients' largest norm")
+FLAGS.add_argument("--test-every", type=at_least(1), default=200, help="steps between validations")
 FLAGS.add_argument("--out", type=Path, default="adapter", help="the folder to save to")
 
 
@@ -66,56 +58,51 @@ def build_model(args: argparse.Namespace) -> nn.Module:
 def compute_metrics(model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
     logits = model(batch["tokens"]).logits
     real = batch["labels"] != -100
-    return {"loss": F.cross_entropy(logits[real], batch["labels"][real], reduction="none")}
+    logits = logits[real].float()  # in a model's own bfloat16, a loss has only three digits
+    return {"loss": F.cross_entropy(logits, batch["labels"][real], reduction="none")}
 
 
-def train(
-    model: Any,
-    dataset: Any,
-    job: Job,
-    device: torch.device,
-    args: argparse.Namespace,
-    test_set: Any = (),
-    report: dict[str, str] | None = None,
-) -> tuple[int, float]:
-    """The loop of ddp_mnist.py. Only the added lines have comments here."""
-    optimizer = build_optimizer(model, args)
-    peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
-    run = _Run(model, optimizer, dataset, test_set, job, device, args, report)
-    task = _ModelWithLoss(run)
-    if args.compile:
-        task.compile()
-    ddp = DistributedDataParallel(task, gradient_as_bucket_view=True)
-    _warm_up(ddp, _first_batch(run))
+def validate(run: Run, epoch: int) -> None:
+    """Every rank takes part in the test, and one writes the files."""
+    test_loss = run.test(epoch)["loss"]
+    if test_loss < run.state.get("best_loss", math.inf):
+        run.state["best_loss"] = test_loss
+        if run.job.rank == 0:
+            run.model.save_pretrained(run.args.out)  # after a kill in here, a resume does it again
+            emit("best", step=run.step, test_loss=test_loss)
+
+
+def fit(run: Run) -> None:
+    optimizer = build_optimizer(run.model, run.args)
+    scheduler = CosineAnnealingLR(optimizer, run.total)
+    run.resume(optimizer, scheduler=scheduler)
+    if run.args.compile:
+        run.model_with_loss.compile()
+    ddp = DistributedDataParallel(run.model_with_loss, gradient_as_bucket_view=True)
 
     for epoch in run.epochs():
         for step in run.steps(epoch):
-            loss = _accumulate_gradients(ddp, run)
-            nn.utils.clip_grad_norm_(model.parameters(), args.clip)  # of the whole batch
-            for group, peak in zip(optimizer.param_groups, peak_lrs, strict=True):
-                group["lr"] = peak * float(lr_factor(step, run.total))
+            loss = run.backward(ddp)
+            nn.utils.clip_grad_norm_(run.model.parameters(), run.args.clip)  # of the whole batch
             optimizer.step()
+            scheduler.step()
             # Keep the curve in the checkpoint. A file that is appended to would repeat the steps
             # that a resume does again.
             run.state.setdefault("curve", []).append(f"{step},{float(loss)}\n")
-            if job.rank == 0 and step % 10 == 0:
+            if run.job.rank == 0 and step % 10 == 0:
                 emit(step=step, loss=f"{float(loss):.4f}")
-            run.after_step(loss)
-
-        run.test(epoch, keep=[])
-        if job.rank == 0:  # one rank writes the files
-            model.save_pretrained(args.out)
-            (args.out / "loss.csv").write_text("step,loss\n" + "".join(run.state["curve"]))
-    return run.step, (run.step - run.start) * args.batch_size / run.training_seconds
+            if step % run.args.test_every == 0:
+                validate(run, epoch)
+        validate(run, epoch)
+        if run.job.rank == 0:
+            (run.args.out / "loss.csv").write_text("step,loss\n" + "".join(run.state["curve"]))
 
 
-# Use these in place of the script's own. Or drop this, and paste all above into your copy of it.
-vars(ddp_mnist).update(
-    load_datasets=load_datasets,
-    collate=collate,
-    build_model=build_model,
-    compute_metrics=compute_metrics,
-    train=train,
-)
 if __name__ == "__main__":
-    ddp_mnist.main()
+    ddp_mnist.main(
+        load_datasets=load_datasets,
+        collate=collate,
+        build_model=build_model,
+        compute_metrics=compute_metrics,
+        fit=fit,
+    )
