@@ -74,6 +74,15 @@ def launch(tmp_path):
     launcher.close()
 
 
+@pytest.fixture
+def unshare(tmp_path):
+    """The start of a command whose mounts no other process sees."""
+    command = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run([*command, "mount", "-t", "tmpfs", "none", tmp_path], timeout=30).returncode:
+        pytest.skip("needs mount namespaces")
+    return command
+
+
 @pytest.fixture(scope="module")
 def rank_pool():
     pool = RankPool()

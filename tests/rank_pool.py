@@ -3,12 +3,18 @@
 import functools
 import importlib
 import inspect
+import io
 import multiprocessing
 import os
+import signal
 import traceback
+from argparse import Namespace
+from contextlib import redirect_stderr, redirect_stdout
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from harness import PATIENCE
 
 import ddp_mnist
@@ -17,8 +23,8 @@ COUNT = 3  # with three, the order of a sum matters
 
 
 def serve(rank, url, pipe):
-    torch.set_num_threads(1)
-    ddp_mnist.connect(ddp_mnist.Job(rank=rank, world_size=COUNT), url, torch.device("cpu"), 120)
+    job = ddp_mnist.Job("spawn", rank, COUNT, rank, COUNT)
+    ddp_mnist.connect(job, url, ddp_mnist._prepare_device(job, Namespace(device="cpu")), 120)
     while True:
         folder, module, name, parameters = pipe.recv()
         os.chdir(folder)
@@ -78,3 +84,30 @@ def on_three_ranks(body):
     test.__signature__ = inspect.Signature([inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names])
     test.body = body
     return test
+
+
+def run_main(script, main, *flags):
+    """In a test's body: call the `main` of a program that imports `script`, as one of the pool's ranks."""
+    place = {"RANK": dist.get_rank(), "LOCAL_RANK": dist.get_rank(), "WORLD_SIZE": COUNT}
+    with (
+        mock.patch.dict(os.environ, {key: str(value) for key, value in place.items()}),
+        mock.patch("sys.argv", ["program", "--device=cpu", *flags]),
+        mock.patch.multiple(script, connect=lambda *_: "gloo", _prepare_device=lambda *_: torch.device("cpu")),
+        mock.patch.object(dist, "destroy_process_group"),
+        redirect_stdout(io.StringIO()) as out,
+        redirect_stderr(io.StringIO()) as err,
+    ):
+        try:
+            main()
+            failed = False
+        except SystemExit:
+            failed = True
+    handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    out, err = ddp_mnist.gather((out.getvalue(), err.getvalue()))[0]
+    return Namespace(out=out, err=err, failed=failed, sigterm_handler=handler)
+
+
+def sigterm(now):
+    """One rank gets it, and the others must learn of it."""
+    if now and dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGTERM)

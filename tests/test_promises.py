@@ -20,7 +20,7 @@ import multi_gpu_inference
 RELEASED = ROOT / "tests/released"
 MODULES = [ddp_mnist, multi_gpu_inference, compile_cache_share]
 each_module = pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
-each_release = pytest.mark.parametrize("release", ["fea4712", "2763375"])
+each_release = pytest.mark.parametrize("release", ["fea4712", "2763375", "f72c489"])
 
 
 def released_lines(module, release):
@@ -54,17 +54,35 @@ def test_released_flags_keep_their_defaults(module, release, monkeypatch):
     assert set() < {line for line in released_lines(module, release) if line.startswith("--")} <= now
 
 
+FINAL_WEIGHT = torch.tensor(
+    [[1.0449429210301813, 2.029044579102405], [2.9531019273807617, 3.9680226935140084]], dtype=torch.float64
+)
+
+
 def test_a_half_done_checkpoint_of_format_1_ends_at_the_releases_weights(group_of_one, tmp_path, capsys):
     shutil.copy(RELEASED / "checkpoint-1.pt", tmp_path / "c")
     args, model = Namespace(**task.TRAINING, checkpoint=tmp_path / "c", checkpoint_every=3), task.Model()
     place = ddp_mnist.Job(), torch.device("cpu")
     steps, speed = ddp_mnist.train(model, task.SAMPLES, *place, args)
     assert steps == 8 and speed > 0 and ddp_mnist.evaluate(model, task.SAMPLES, *place, args) == (8, 16)
-    weight = [[1.0449429210301813, 2.029044579102405], [2.9531019273807617, 3.9680226935140084]]
-    torch.testing.assert_close(model.weight, torch.tensor(weight, dtype=torch.float64), rtol=0, atol=1e-13)
+    torch.testing.assert_close(model.weight, FINAL_WEIGHT, rtol=0, atol=1e-13)
     lines = capsys.readouterr().out.splitlines()
     assert lines == ["resume step=3", "epoch=1 step=4", "epoch=2 step=8 loss=1.539551"]  # it lacks epoch 1's losses
     assert checkpoint(tmp_path / "c").keys() >= checkpoint(RELEASED / "checkpoint-1.pt").keys()
+
+
+def test_a_half_done_checkpoint_with_extras_gives_back_its_state_and_the_epochs_loss(
+    train, tmp_path, monkeypatch, capsys
+):
+    def fit(run, real=ddp_mnist.fit):
+        real(run)
+        assert run.state["steps"] == [1, 2, 3, 4, 5, 6] and run.state["last"].item() == pytest.approx(2.0422, abs=1e-4)
+
+    shutil.copy(RELEASED / "checkpoint-1-f72c489.pt", tmp_path / "c")
+    monkeypatch.setattr(ddp_mnist, "fit", fit)
+    train(model := task.Model(), task.SAMPLES, **task.TRAINING)
+    torch.testing.assert_close(model.weight, FINAL_WEIGHT, rtol=0, atol=1e-13)
+    assert capsys.readouterr() == ("resume step=6\nepoch=2 step=8 loss=1.539551\n", "")
 
 
 def test_a_half_done_output_folder_of_format_1_is_completed(tmp_path, monkeypatch):

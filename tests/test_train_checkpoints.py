@@ -1,9 +1,10 @@
 """Training resumes exactly, and never trains on from a checkpoint that doesn't fit."""
 
 import os
+import re
 import resource
 import signal
-import tracemalloc
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -230,13 +231,15 @@ def test_a_checkpoint_that_is_a_symbolic_link_stays_one(train, tmp_path):
 
 
 def test_saving_holds_no_copy_of_the_model(group_of_one, tmp_path):
-    model = torch.nn.Linear(2000, 2000)
+    def peak_bytes():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    model = torch.nn.Linear(5000, 5000)  # too large for malloc to take a copy from memory that it has kept
     optimizer = torch.optim.SGD(model.parameters())
-    tracemalloc.start()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak_bytes()
     ddp_mnist.save(model, optimizer, {}, 1, ddp_mnist.Job(), tmp_path / "c")
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 1_000_000 < 16_000_000 < (tmp_path / "c").stat().st_size
+    assert peak_bytes() - before < 20_000_000 < 100_000_000 < (tmp_path / "c").stat().st_size
 
 
 def test_a_save_that_runs_out_of_room_names_the_cause_and_keeps_the_old_file(group_of_one, tmp_path):
@@ -260,14 +263,45 @@ def test_numpy_scalars_are_saved_as_plain_numbers_and_resume(train, tmp_path, mo
     assert train() == (2, 0)
 
 
-def test_what_a_resume_could_not_load_is_named_before_it_replaces_a_good_checkpoint(train, tmp_path):
+@pytest.mark.parametrize("where", ["state", "optimizer", "named object"])
+def test_what_a_resume_could_not_load_is_named_before_it_replaces_a_good_checkpoint(
+    train, tmp_path, monkeypatch, where
+):
+    def fit(run):
+        optimizer = torch.optim.SGD(run.model.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        run.resume(optimizer, scheduler=scheduler)
+        holders = {"state": run.state, "optimizer": optimizer.param_groups[0], "named object": vars(scheduler)}
+        for step in run.steps(1):
+            holders[where]["mine"] = Path() if step == 2 else 0
+
+    monkeypatch.setattr(ddp_mnist, "fit", fit)
+    with pytest.raises(ddp_mnist.Stop, match=r"could not load.*Path"):
+        train(checkpoint_every=1)
+    assert checkpoint(tmp_path / "c")["step"] == 1 and os.listdir(tmp_path) == ["c"]
+
+
+def test_an_object_in_the_models_state_is_saved_with_one_warning_whose_advice_works(train, tmp_path, capsys):
     class Extra(torch.nn.Sequential):
         def get_extra_state(self):
-            return Path() if (tmp_path / "c").exists() else 0
+            return Fraction(1, 3)
 
-    with pytest.raises(ddp_mnist.Stop, match=r"could not load.*Path"):
-        train(Extra(ddp_mnist.build_model()), checkpoint_every=1)
-    assert checkpoint(tmp_path / "c")["step"] == 1 and os.listdir(tmp_path) == ["c"]
+        def set_extra_state(self, state):
+            self.loaded = state
+
+    train(Extra(ddp_mnist.build_model()), checkpoint_every=1)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "fractions.Fraction" in warning and "torch.serialization.add_safe_globals" in warning
+    with torch.serialization.safe_globals([Fraction]):
+        assert train(model := Extra(ddp_mnist.build_model())) == (2, 0) and model.loaded == Fraction(1, 3)
+
+
+def test_resume_fills_an_empty_dict_of_extras(group_of_one, tmp_path):
+    model, job, extras = torch.nn.Linear(1, 1), ddp_mnist.Job(), {}
+    optimizer = torch.optim.SGD(model.parameters())
+    ddp_mnist.save(model, optimizer, {}, 1, job, tmp_path / "c", {"best": 0.5})
+    ddp_mnist.resume(model, optimizer, {}, job, tmp_path / "c", extras)
+    assert extras == {"best": 0.5}
 
 
 def test_a_resume_warns_with_both_values_when_the_optimizers_settings_have_changed(train, monkeypatch, capsys):

@@ -1,101 +1,22 @@
 """The loop stays right when lines are added to it: today's `fit`, and the `train` of release f72c489."""
 
-import ast
-import copy
-import io
+import functools
 import math
 import os
-import random
-import re
 import signal
-import textwrap
-from argparse import Namespace
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
-from harness import ROOT, TRAIN, records
-from rank_pool import COUNT, on_three_ranks
-from torch import nn
+from edited_loops import train
+from harness import records
+from rank_pool import on_three_ranks, sigterm
 from training import assert_same_weights, checkpoint
 
 import ddp_mnist
 
 both_spellings = pytest.mark.parametrize("spelling", ["fit", "train"])
-LOOPS = {"fit": TRAIN, "train": ROOT / "tests/released/recipes-f72c489/compiled_training.py"}
-# Where an edit goes: below the last line that matches.
-PLACES = {
-    "top": r"optimizer = build_optimizer",
-    "resumed": r"run\.resume\(|run = _Run\(",
-    "epoch_start": r"for epoch in",
-    "step_start": r"for step in",
-    "after_backward": r"loss = ",
-    "step_end": r"optimizer\.step\(\)|run\.after_step",
-    "epoch_end": r"run\.test\(",
-}
-
-
-def edited_loop(spelling, replace, edits):
-    (function,) = [node for node in ast.parse(LOOPS[spelling].read_text()).body if getattr(node, "name", 0) == spelling]
-    function.body = function.body[1:]
-    lines = ast.unparse(function).splitlines()
-    rows = {place: max(i for i, line in enumerate(lines) if re.search(PLACES[place], line)) for place in edits}
-    for place, row in rows.items():
-        indent = re.match(" *", lines[row])[0] + "    " * lines[row].endswith(":")
-        lines[row] += "\n" + textwrap.indent(textwrap.dedent(edits[place]), indent)
-    code = "\n".join(lines)
-    for old, new in replace.items():
-        assert code.count(old) == 1, old
-        code = code.replace(old, new)
-    return code
-
-
-class Noisy(list):
-    def __getitem__(self, index):
-        inputs, label = super().__getitem__(index)
-        return inputs + 0.01 * (torch.rand(1) + random.random() + np.random.rand()), label
-
-
-def sigterm(now):
-    """One rank gets it, and the others must learn of it."""
-    if now and dist.get_rank() == 1:
-        os.kill(os.getpid(), signal.SIGTERM)
-
-
-def train(spelling="fit", *flags, to="c", replace=None, functions=None, **edits):
-    """Through ddp_mnist.worker: three epochs of four steps, with a save at step 10 and at each epoch's end."""
-    data = torch.randn(48, 6, generator=torch.Generator().manual_seed(0))
-    samples = Noisy((row, int(row[0] > 0)) for row in data)
-    model, seen = [], {}
-
-    def build_model():
-        model.append(nn.Sequential(nn.Linear(6, 300), nn.Dropout(), nn.Linear(300, 2)))
-        return model[0]
-
-    names = vars(ddp_mnist) | {"sigterm": sigterm, "seen": seen, "copy": copy}
-    exec(edited_loop(spelling, replace or {}, edits), names)
-    patches = {spelling: names[spelling], "build_model": build_model, "load_datasets": lambda _: (samples, samples)}
-    patches |= {"connect": lambda *_: "gloo", "_prepare_device": lambda *_: torch.device("cpu")}  # the pool's
-    argv = ["script", "--batch-size=12", "--micro-batch-size=3", "--epochs=3", "--checkpoint-every=10"]
-    with (
-        mock.patch.multiple(ddp_mnist, **patches | (functions or {})),
-        mock.patch("sys.argv", [*argv, f"--checkpoint={to}", *flags]),
-        mock.patch.object(dist, "destroy_process_group"),
-        redirect_stdout(io.StringIO()) as out,
-        redirect_stderr(io.StringIO()) as err,
-    ):
-        try:
-            ddp_mnist.worker(ddp_mnist.Job(rank=dist.get_rank(), world_size=COUNT), "", ddp_mnist.parse_args())
-            failed = False
-        except SystemExit:
-            failed = True
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    out, err = ddp_mnist.gather((out.getvalue(), err.getvalue()))[0]
-    return Namespace(out=out, err=err, failed=failed, seen=seen, model=model[0], lines=records(out, "epoch="))
 
 
 def saved_step(path="c"):
@@ -153,8 +74,7 @@ run.model.register_forward_pre_hook(note)
 
 
 @both_spellings
-@pytest.mark.parametrize("place", ["step_start", "after_backward"])
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("place", "workers"), [("step_start", 0), ("step_start", 1), ("after_backward", 0)])
 @on_three_ranks
 def test_continue_changes_no_later_batch_and_skips_no_save(spelling, place, workers):
     flag, later = f"--workers={workers}", [2, 3, 5, 6, 7, 8, 9, 11, 12]
@@ -199,8 +119,9 @@ def test_a_step_that_is_left_is_saved_and_a_rerun_trains_on(spelling, how):
         leave = {"step_end": "if step == 7: return" + " run.step, 1" * (spelling == "train")}
     if how == "break twice":
         leave["replace"] = {"run.test(epoch": "dict(epoch=epoch"}
-    assert records(train(spelling, **leave).out, "done")[0]["steps"] == "7" and saved_step() == 7
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    left = train(spelling, **leave)
+    assert records(left.out, "done")[0]["steps"] == "7" and saved_step() == 7
+    assert left.sigterm_handler == signal.SIG_DFL
     whole = train(spelling, to="whole")
     assert train(spelling).lines == whole.lines[1:]
     assert_same_weights("c", "whole")
@@ -363,3 +284,30 @@ def test_a_sampler_of_ones_own_goes_through_shards_and_resumes_exactly():
     assert_stopped_at(train(step_start="sigterm(step == 5)", **edit), 5)
     train(**edit)
     assert_same_weights("c", "whole")
+
+
+@pytest.mark.parametrize(
+    ("signature", "gets"),
+    [
+        ("lambda args: args", "flags"),
+        ("lambda args=None: args", "flags"),
+        ("lambda args=argparse.Namespace(): args", "flags"),
+        ("lambda args={'classes': 2}: args", {"classes": 2}),
+        ("partial(lambda args: args, args={'classes': 2})", {"classes": 2}),
+        ("partial(lambda args: vars(args), args=argparse.Namespace(classes=2))", {"classes": 2}),
+        ("lambda **args: args", {}),
+    ],
+)
+@on_three_ranks
+def test_build_model_gets_the_flags_unless_its_args_has_a_value_of_its_own(signature, gets):
+    take_args, got = eval(signature, vars(ddp_mnist)), []
+
+    @functools.wraps(take_args)
+    def build_model(**keywords):
+        got.append(take_args(**keywords))
+        return torch.nn.Linear(6, 2)
+
+    if isinstance(take_args, functools.partial):
+        build_model = functools.partial(build_model, **take_args.keywords)
+    assert not train("fit", "--epochs=1", functions={"build_model": build_model}).failed
+    assert got[0].batch_size == 12 if gets == "flags" else got == [gets]

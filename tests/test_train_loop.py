@@ -4,6 +4,8 @@ import pytest
 from harness import TRAIN, edited_copy, records
 from training import AT_AN_EPOCHS_END, IN_A_STEP, SYNTHETIC, assert_same_weights
 
+import ddp_mnist
+
 pytestmark = pytest.mark.slow
 
 # Four steps an epoch. $FAULT names a place, a step and a signal, which rank 1 then sends to itself.
@@ -62,3 +64,37 @@ def test_own_flags_reach_build_model_and_break_stops_early_at_the_same_place_in_
     first, again = [launch.spawn(2, script, *ARGS, "--width=11", "--workers=1").succeeds() for _ in range(2)]
     assert records(first.out, "built") == [{"width": "11"}] * 2
     assert first.done["steps"] == "8" and again.done == first.done | {"samples_per_s": "0"}
+
+
+def test_an_exception_on_one_rank_ends_the_job_at_once_and_saves_nothing(launch, tmp_path):
+    script = edited_copy(TRAIN, tmp_path, lines={IN_A_STEP: "assert (step, run.job.rank) != (3, 1), 'a bug'"})
+    first, second = launch.ranks(2, script, SYNTHETIC, "--device=cpu", "--checkpoint=c")
+    second.fails("a bug", within=60)
+    first.fails(within=10)
+    assert not (tmp_path / "c").exists()
+
+
+def test_spawned_ranks_use_every_function_that_main_is_given(launch):
+    program = """
+    import functools, ddp_mnist
+
+    NAMES = "build_model load_datasets collate compute_metrics build_optimizer lr_factor fit shards worker".split()
+    THE_SCRIPTS = {name: getattr(ddp_mnist, name) for name in NAMES}
+
+    def noted(name, *arguments):
+        ddp_mnist.emit("called", name=name)
+        return THE_SCRIPTS[name](*arguments)
+
+    if __name__ == "__main__":
+        ddp_mnist.main(**{name: functools.partial(noted, name) for name in NAMES})
+    """
+    run = launch.program(program, SYNTHETIC, "--device=cpu", "--nprocs=1").succeeds()
+    assert len({line["name"] for line in records(run.out, "called")}) == 9 and run.done["steps"] == "20"
+
+
+def test_main_refuses_a_misspelt_name_and_a_function_that_cannot_reach_the_ranks(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["program", "--device=cpu"])
+    with pytest.raises(TypeError, match=r"no load_dataset\. It takes.*load_datasets"):
+        ddp_mnist.main(load_dataset=print)
+    with pytest.raises(SystemExit, match="top level, no lambdas"):
+        ddp_mnist.main(collate=lambda batch: batch)

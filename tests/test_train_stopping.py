@@ -121,7 +121,8 @@ def test_ranks_stuck_in_a_read_say_where_and_end_on_sigterm(training, hardware, 
     # Locking a mutex twice is like a read from dead storage: Python never gets to run its signal handlers.
     hang = "self.reads > 9 and [ctypes.CDLL(None).pthread_mutex_lock(m) for m in [ctypes.c_buffer(64)] * 2]"
     timeout = 60 if hardware.device == "cuda" else 6
-    run, _ = training("spawn", f"--timeout={timeout}", f"--workers={workers}", edit=digits_whose_reads(hang))
+    flags = f"--timeout={timeout}", f"--workers={workers}"
+    run, _ = training("spawn", *flags, edit=digits_whose_reads(hang), count=1)  # two ranks' stacks can interleave
     run.until(lambda: ("in _next_data" if workers else "in __getitems__") in run.err)
     assert run.process.poll() is None  # a long compile would look the same
     os.kill(run.pid, signal.SIGTERM)

@@ -93,7 +93,7 @@ def test_padded_sequences_give_a_plain_loops_weights_and_metrics(launch, tmp_pat
             result = real(copy.deepcopy(model), dataset, job, device, args, *rest)
         return result
     """
-    log = {IN_A_STEP: "if job.rank == 0: emit('logged', loss=float(loss))"}
+    log = {IN_A_STEP: "if run.job.rank == 0: emit('logged', loss=float(loss))"}
     script = edited_copy(TRAIN, tmp_path, SEQUENCES, each_size, lines=log)
     first, *_ = [run.succeeds() for run in launch.ranks(hardware.exactly(count), script, hardware.flag, *ARGS)]
     assert not first.warnings
@@ -117,7 +117,7 @@ def test_every_rank_gets_the_kept_values_of_the_whole_test_set_in_its_order(laun
     metrics = run.test(epoch, keep=["length", "token"])
     print("kept", metrics["length"].tolist(), metrics["token"].tolist(), flush=True)
     """
-    unlike_gpus = {"run = _Run(": "args.micro_batch_size = 2 + job.rank"}
+    unlike_gpus = {"optimizer = build_optimizer(": "run.args.micro_batch_size = 2 + run.job.rank"}
     script = edited_copy(TRAIN, tmp_path, SEQUENCES, tokens, lines={AT_AN_EPOCHS_END: show} | unlike_gpus)
     lengths = [len(sample) - 1 for sample in plain_loop.test_set]
     expected = f"kept {lengths} {[token for sample in plain_loop.test_set for token in sample[1:].tolist()]}"
@@ -344,3 +344,57 @@ def test_labels_from_a_set_are_warned_of_and_random_augmentation_is_not(launch, 
     script, env = edited_copy(TRAIN, tmp_path, labels), {"PYTHONHASHSEED": "{rank}"}
     first, _ = [run.succeeds() for run in launch.ranks(2, script, SYNTHETIC, "--device=cpu", "--workers=1", env=env)]
     assert first.err.startswith("<sorted><list>warning:") and "different samples" in first.err and "a set" in first.err
+
+
+def test_a_batch_whose_keys_are_attributes_too_is_moved(train, monkeypatch):
+    class Attributes(dict):
+        __getattr__ = dict.__getitem__
+
+        def __copy__(self):
+            return Attributes(self)
+
+    def compute_metrics(model, batch, real=ddp_mnist.compute_metrics):
+        return real(model, (batch.inputs, batch.labels))
+
+    monkeypatch.setattr(ddp_mnist, "collate", lambda batch: Attributes(batch._asdict()))
+    monkeypatch.setattr(ddp_mnist, "compute_metrics", compute_metrics)
+    assert train(test_set=ddp_mnist.draw_digits(4, 1))[0] == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32], ids=["integers", "a mask of -inf"])
+def test_frozen_parameters_may_hold_anything(train, dtype):
+    codes = torch.ones(4, dtype=dtype) if dtype == torch.uint8 else torch.full([4], -math.inf)
+    (model := ddp_mnist.build_model()).codes = nn.Parameter(codes, requires_grad=False)
+    assert train(model)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "allowed"),
+    [
+        (lambda labels: list(map(str, labels)), "tensors only"),
+        (lambda labels: labels.sum(), "no scalars"),
+        (lambda labels: labels.expand(len(labels), -1), "one shape in all batches"),
+    ],
+    ids=["strings", "scalar", "ragged"],
+)
+def test_a_value_that_cannot_be_kept_is_named_with_what_is_allowed(train, monkeypatch, make, allowed):
+    monkeypatch.setattr(ddp_mnist, "compute_metrics", lambda _, batch: {"mine": make(batch.labels)})
+    monkeypatch.setattr(ddp_mnist, "fit", lambda run: run.test(0, keep=["mine"]))
+    with pytest.raises(ddp_mnist.Stop, match=f"'mine'.*{allowed}"):
+        train(test_set=ddp_mnist.draw_digits(11, 1))
+
+
+def test_a_bfloat16_part_fails_in_the_test_as_the_readme_says_and_autocast_cures_it(train, monkeypatch):
+    def partly_bf16():
+        frozen = nn.Linear(784, 16, dtype=torch.bfloat16).requires_grad_(False)
+        return nn.Sequential(nn.Flatten(), frozen, nn.Linear(16, 10))
+
+    def compute_metrics(model, batch, real=ddp_mnist.compute_metrics):
+        with torch.autocast(batch.inputs.device.type, torch.bfloat16):
+            return real(model, batch)
+
+    options = {"test_set": ddp_mnist.draw_digits(4, 1), "bf16": True, "checkpoint": None, "report": {}}
+    with pytest.raises(RuntimeError, match="must have the same dtype"):
+        train(partly_bf16(), **options)
+    monkeypatch.setattr(ddp_mnist, "compute_metrics", compute_metrics)
+    assert train(partly_bf16(), **options)[0] == 2 and float(options["report"]["test_loss"]) > 0
