@@ -17,6 +17,7 @@ loops around it. Part 3 is the machinery. The demo comes last, and can be delete
 """
 
 import argparse
+import copy
 import errno
 import faulthandler
 import gc
@@ -25,6 +26,7 @@ import io
 import itertools
 import json
 import math
+import mmap
 import os
 import pickle
 import queue
@@ -41,6 +43,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.queues import Queue
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,7 +58,8 @@ from tqdm import tqdm
 
 # ==== 1. Yours: the model and the file formats, in plain single-device PyTorch ====================
 
-# An input, b and an output are each a tensor, or dicts and tuples of tensors.
+# An input, b and an output are each a tensor, or dicts and tuples of tensors. b may also be or hold
+# strings, bytes, numbers, None and lists, so a query can be given as text.
 # --inputs takes the files with these suffixes, and writes <name><OUTPUT_SUFFIX> for each.
 SUFFIXES = {".npy", ".pt", ".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".jp2", ".j2k"}
 SUFFIXES |= {".avif", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".tga", ".pcx", ".qoi"}
@@ -87,7 +92,10 @@ def load_tensor(path: Path) -> Any:
 
 
 def encode_output(output: Any) -> bytes:
-    """The file for one input's output, which is on the CPU. An empty one is redone by a rerun."""
+    """The file for one input's output, which is on the CPU. An empty one is redone by a rerun.
+
+    Nothing checks outputs for NaN. To do so, raise an error here: that fails only this input.
+    """
     file = io.BytesIO()
     torch.save(output, file)
     return file.getvalue()
@@ -170,10 +178,14 @@ def run(
     functools.partial. Each call of the model is seeded from `seed` and its inputs' names, so a run
     can be repeated exactly, unless `load` or `collate` draws noise too.
 
-    collate(inputs) makes one batch of a list, in a worker, and never in two threads at once. Inputs
-    may then be anything that can be pickled, and only a Path goes through `load`. Whatever in
-    the batch has a .to() is moved by it, and other mappings reach the model as plain dicts. If
-    collate pads, outputs per token include the padding.
+    collate(inputs) makes one batch of a list, in a worker, and never in two threads at once. It
+    must keep the list's order, since row i of the output is saved for input i. Inputs may then be
+    anything that can be pickled, and only a Path goes through `load`. Whatever in the batch has a
+    .to() is moved by it, and other mappings reach the model as plain dicts. If collate pads,
+    outputs per token include the padding.
+
+    For a large model, give the module itself: the workers then share one copy of it in host memory.
+    A function is called here and in each worker.
 
     Under a launcher, each copy takes inputs[rank::world_size], so all need the same order.
     """
@@ -183,45 +195,56 @@ def run(
     if not already_split:
         inputs = itertools.islice(inputs, job.rank, None, job.world_size)
         total = total and math.ceil(total / job.world_size)
-    model = build_model if model is None else model
-    suffix = OUTPUT_SUFFIX if suffix is None else suffix
-    load = load or load_tensor
-    task = _Task(model, load, collate, encode or encode_output, suffix, readers, timeout, seed)
+    if load and collate:
+        inputs = _warning_of_strings(inputs)
+    b = _share(b)
+    task = _Task(
+        model=build_model if model is None else model,
+        load=load or load_tensor,
+        collate=collate,
+        encode=encode or encode_output,
+        suffix=OUTPUT_SUFFIX if suffix is None else suffix,
+        readers=readers,
+        timeout=timeout,
+        seed=seed,
+    )
     outputs = _Outputs(Path(out_dir), task, job, nprocs, total)
     with outputs.bar:
-        _feed_workers(inputs, batch_size, _share(b), gpus, outputs)
+        _feed_workers(inputs, batch_size, b, gpus, outputs)
+        outputs.show_progress()
     return outputs.check()
 
 
 def _feed_workers(
-    inputs: Iterable, batch_size: int, b: Any, gpus: range, outputs: "_Outputs"
+    inputs: Iterable[tuple[str, Any]], batch_size: int, b: Any, gpus: range, outputs: "_Outputs"
 ) -> None:
     """Nothing here blocks for long without workers.join(), which raises if a worker has failed."""
-    task = outputs.task
     nprocs = len(outputs.progress)
-    # Both queues carry bytes. Queued tensors would use up shared memory and file descriptors.
-    weights = mp.get_context("spawn").Queue()
-    tasks = mp.get_context("spawn").Queue(2 * nprocs)  # bounded, or the inputs would fill memory
-    weights.cancel_join_thread()  # or exiting would wait for ever to flush to dead workers
-    tasks.cancel_join_thread()
-    b_digest = _digest_of_b(b)
-    _send_task(task, b_digest, outputs.folder, weights, nprocs)
-    args = outputs.job, gpus, task.seed, weights, tasks, b, outputs.progress, outputs.folder
+    parcel = _send_task(outputs, _digest_of_b(b), nprocs)
+    if not isinstance(outputs.task.model, nn.Module):  # the model that was built here is garbage
+        gc.collect()
+        torch.cuda.empty_cache()
+    # The queue carries bytes. Queued tensors would use up shared memory and file descriptors.
+    batches = mp.get_context("spawn").Queue(2 * nprocs)  # bounded, or the inputs would fill memory
+    batches.cancel_join_thread()  # or exiting would wait for ever to flush to dead workers
+    job, seed = outputs.job, outputs.task.seed
+    args = job, gpus, seed, parcel, batches, _PackedB(b), outputs.progress, outputs.folder
     workers = mp.spawn(worker, args, nprocs, join=False, daemon=True)
-    weights.close()  # now, since a queue's thread that ends during exit leaks a semaphore
+    parcel.close()  # the workers have it now
 
-    def put(batch: list) -> None:
+    def put(batch: list[tuple[str, Any]]) -> None:
         data = pickle.dumps(batch)
         while not workers.join(0):
             outputs.show_progress()
             with suppress(queue.Full):
-                return tasks.put(data, timeout=0.1)
+                return batches.put(data, timeout=0.1)
         raise Stop("the workers exited before the work was done.")
 
-    with outputs.guarded(b, b_digest), _ending(workers):
+    with outputs.guarded(b), _ending(workers):
         batch = []
         for name, item in inputs:
-            batch += outputs.to_do(name, item)
+            if entry := outputs.to_do(name, item):
+                batch.append(entry)
             if len(batch) == batch_size:
                 put(batch)
                 batch = []
@@ -230,7 +253,7 @@ def _feed_workers(
             put(batch)
         for _ in range(nprocs):
             put([])  # an empty batch dismisses one worker
-        tasks.close()
+        batches.close()
         while not workers.join(0.1):
             outputs.show_progress()
 
@@ -240,22 +263,23 @@ def worker(
     job: Job,
     gpus: range,
     seed: int,
-    weights: Any,  # a queue with one copy of the task for each worker
-    tasks: Any,  # the queue of batches
+    weights: Connection | Queue,  # the parcel of _send_task: the model, and your functions
+    tasks: Queue,  # the batches
     b: Any,
     progress: Tensor,
     out_dir: Path,
 ) -> None:
     """While the model runs on one batch, threads read the next and write the last."""
     with _worker_process(index, job, gpus, len(progress)) as device:
-        task = _receive_task(weights.get(), seed, device)
-        own_b = _map(lambda tensor: tensor.to(device), b)
-        writes_to_b = _count_writes(own_b)
+        task = _receive_task(weights, seed, device)
+        own_b = _replace(lambda tensor: tensor.to(device), b)
+        tensors_of_b = _tensors(own_b)
+        writes_to_b = _count_writes(tensors_of_b)
         manifest = task.manifest
 
-        def write(results: list, inputs: int) -> None:
-            for name, output, row in results:
-                _write_output(Path(f"{out_dir}/{name}{task.suffix}"), output, row, task.encode)
+        def write(results: list[_Result], inputs: int) -> None:
+            for result in results:
+                _write_output(Path(f"{out_dir}/{result.name}{task.suffix}"), result, task.encode)
             # Restarting the clock for --timeout stalls every thread, so do it once a second.
             if int(time.time()) > progress[index, _LAST_DONE_AT]:
                 faulthandler.dump_traceback_later(task.timeout, file=2)
@@ -268,17 +292,19 @@ def worker(
         for groups, inputs in _read_ahead(tasks, task, device):
             results = []
             for group, a in groups:
+                if isinstance(a, _Reordered):
+                    progress[index, _REORDERED] += 1
                 results += _infer(task, group, a, own_b, device)
-            if _count_writes(own_b) != writes_to_b:
+            if _count_writes(tensors_of_b) != writes_to_b:
                 raise Stop(_WROTE_TO_B)
             if results and manifest:  # only now, so that a failed first try leaves the folder free
-                claim(out_dir, manifest, task.suffix)
+                claim(out_dir, manifest, None)
                 manifest = None
             writing.result()  # one batch at a time, so that a slow disk can't fill the memory
             writing = writer.submit(write, results, inputs)
         writing.result()
-        if gpus and _digest_of_b(own_b) != _digest_of_b(b):
-            _map(Tensor.copy_, b, own_b)  # the main process checks b, but can't see this GPU's copy
+        if gpus and _digest_of_b(own_b) != _digest_of_b(b):  # the main process can't see this copy
+            raise Stop(_B_HAS_CHANGED)
 
 
 # ==== 3. Machinery: the output folder, reading, writing and launching =============================
@@ -287,8 +313,9 @@ def worker(
 
 OUTPUT_FORMAT = 1
 MANIFEST = ".manifest.json"
-_INPUTS_DONE, _READY_AT, _LAST_DONE_AT = range(3)  # the columns of `progress`; a row is a worker
+_INPUTS_DONE, _READY_AT, _LAST_DONE_AT, _REORDERED = range(4)  # in a worker's row of `progress`
 _WROTE_TO_B = "the model wrote to b in place. Use b.clone()."
+_B_HAS_CHANGED = f"{_WROTE_TO_B} Any output of this run may be wrong."
 _HOW_TO_REACH_WORKERS = (
     "Define your classes and functions at the top level of a file: not as lambdas, in a notebook or"
     " under `if __name__ == ...`. Give them settings with functools.partial. For a module that"
@@ -300,53 +327,105 @@ class _Task(NamedTuple):
     """What a worker needs from the caller. It is a new process, and knows only what it imports."""
 
     model: Any
-    load: Callable
-    collate: Callable | None
-    encode: Callable
+    load: Callable[[Path], Any]
+    collate: Callable[[list], Any] | None
+    encode: Callable[[Any], bytes]
     suffix: str
     readers: int = 1
     timeout: float = 120
     seed: int = 0
-    manifest: Any = None
+    manifest: dict[str, Any] | None = None
 
 
-def _send_task(task: _Task, b_digest: str, folder: Path, weights: Any, workers: int) -> None:
+def _send_task(outputs: "_Outputs", b_digest: str, workers: int) -> Connection | Queue:
     """A module travels whole. A function travels with the tensors of the model that it built."""
-    model = task.model
-    state, other_tensors = None, {}
+    model = outputs.task.model
+    state = None
+    other_tensors = {}
     if not isinstance(model, nn.Module):
-        model = seeded_model(task.seed, model)
+        model = seeded_model(outputs.task.seed, model)
         state = model.state_dict()
-        state.update(_map(Tensor.cpu, state, only=torch.is_tensor))  # or a GPU would hold two sets
+        state.update(_replace(Tensor.cpu, state))  # or a worker's GPU would hold two sets
         other_tensors = {
             (path, name): value.detach()
             for path, module in model.named_modules()
             for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]
             if isinstance(value, Tensor)
         }
-    manifest = {"format": OUTPUT_FORMAT, "b": b_digest, "weights": digest(model.state_dict())}
-    with suppress(OSError):  # if there is no folder, claim() says why
-        folder.mkdir(parents=True)
-    if not folder.is_dir() or os.listdir(folder):  # an empty one is claimed by its first output
-        claim(folder, manifest, task.suffix)
+    outputs.open({"format": OUTPUT_FORMAT, "b": b_digest, "weights": digest(model.state_dict())})
+    contents = outputs.task._replace(manifest=outputs.manifest), state, other_tensors
+
+    # A file in memory is in no folder, and goes with its last process. All workers map the same
+    # pages. A Connection is how multiprocessing hands a file's descriptor to a new process.
+    with suppress(Exception):  # only Linux has such files, and any other error comes again below
+        file = Connection(os.memfd_create("task"))
+        torch.save(contents, f"/proc/self/fd/{file.fileno()}")
+        return file
+    data = io.BytesIO()
     try:
-        torch.save((task._replace(manifest=manifest), state, other_tensors), file := io.BytesIO())
+        torch.save(contents, data)
     except Exception as error:
         raise Stop(f"cannot reach the workers ({error}). {_HOW_TO_REACH_WORKERS}") from None
+    copies = mp.get_context("spawn").Queue()
+    copies.cancel_join_thread()  # or exiting would wait for ever to flush to dead workers
     for _ in range(workers):
-        weights.put(file.getvalue())
+        copies.put(data.getvalue())
+    return copies
 
 
 def _share(b: Any) -> Any:
+    def prepare(value: Any) -> Any:
+        if isinstance(value, np.str_ | np.bytes_):
+            return value.item()
+        if type(value) in (str, bytes, bool, int, float, complex):
+            return value
+        if isinstance(value, _Array):
+            return _as_tensor(value).cpu()  # CUDA tensors must not cross processes
+        # The manifest could not tell whether it has changed.
+        raise TypeError(f"a {type(value).__name__} is no tensor, string, bytes, number or None")
+
     try:
-        b = _map(lambda value: _as_tensor(value).cpu(), b)  # CUDA tensors must not cross processes
+        b = _replace(prepare, b, _is_leaf)
     except TypeError as error:
         raise Stop(f"cannot share b: {error}.") from None
-    needed = 2**16  # the queues' locks live in /dev/shm too
+    needed = 2**16 + len(_outline(b))  # the queues' locks live in /dev/shm too
     needed += sum(part.untyped_storage().nbytes() for part in _tensors(b) if not part.is_shared())
     if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free < needed:
         raise Stop(f"/dev/shm has no room for b's {needed:,} bytes. In Docker, raise --shm-size.")
-    return _map(Tensor.share_memory_, b)
+    return _replace(Tensor.share_memory_, b)
+
+
+class _PackedB:
+    """Arrives in a worker as b, whose text goes by shared memory too.
+
+    If its arguments overfill a pipe, starting a worker waits for it: for ever, should it die first.
+    """
+
+    def __init__(self, b: Any) -> None:
+        self.outline = torch.frombuffer(bytearray(_outline(b)), dtype=torch.uint8).share_memory_()
+        self.tensors = _tensors(b)
+
+    def __reduce__(self) -> tuple:
+        return _fill_outline, (self.outline, self.tensors)
+
+
+def _outline(b: Any) -> bytes:
+    """b, with ... in the place of each tensor."""
+    return pickle.dumps(_replace(lambda _: ..., b))
+
+
+def _fill_outline(outline: Tensor, tensors: list[Tensor]) -> Any:
+    b = pickle.loads(outline.numpy().data)
+    return _replace(lambda _: tensors.pop(0), b, lambda value: value is ...)
+
+
+def _warning_of_strings(inputs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    has_warned = False
+    for name, item in inputs:
+        if isinstance(item, str) and not has_warned:
+            warn(f"{name} is a string, so it skips load= and is collated as text. Give a Path.")
+            has_warned = True
+        yield name, item
 
 
 class _Outputs:
@@ -358,7 +437,10 @@ class _Outputs:
         self.job = job
         self.bar = tqdm(total=total, disable=job.rank > 0 or None, leave=False)
         self.began = time.time()
-        self.progress = torch.zeros(nprocs, 3, dtype=torch.float64).share_memory_()
+        self.progress = torch.zeros(nprocs, 4, dtype=torch.float64).share_memory_()
+        self.manifest: dict[str, Any] = {}
+        self.is_claimed = False
+        self.warned_of_order = False
         self.queued: set[str] = set()
         self.skipped: set[str] = set()
         self.outdated: list[str] = []
@@ -366,13 +448,31 @@ class _Outputs:
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}{self.task.suffix}"
 
+    def open(self, manifest: dict[str, Any]) -> None:
+        self.manifest = manifest
+        with suppress(OSError):  # if there is no folder, claim() says why
+            self.folder.mkdir(parents=True)
+        self.claim_unless_empty(self.task.suffix)
+
+    def claim_unless_empty(self, suffix: str | None = None) -> None:
+        """An empty folder stays free until its first file: an output, or one of the producer's."""
+        if not self.is_claimed and (not self.folder.is_dir() or os.listdir(self.folder)):
+            claim(self.folder, self.manifest, suffix)
+            self.is_claimed = True
+
     @contextmanager
-    def guarded(self, b: Any, b_digest: str) -> Iterator[None]:
+    def guarded(self, b: Any) -> Iterator[None]:
         """Workers stop at an ordinary write to b. This also finds one through .data or NumPy."""
+        changed_on_a_gpu = False
         try:
             yield
+        except Stop as stop:
+            changed_on_a_gpu = str(stop) == _B_HAS_CHANGED
+            raise
         finally:
-            if _digest_of_b(b) != b_digest:
+            with suppress(Stop):  # or a rerun would be refused for what a failed producer left
+                self.claim_unless_empty()
+            if changed_on_a_gpu or _digest_of_b(b) != self.manifest["b"]:
                 for name in self.queued:
                     with suppress(OSError):
                         os.unlink(self.path(name))
@@ -381,9 +481,13 @@ class _Outputs:
     def show_progress(self) -> None:
         done = len(self.skipped) + int(self.progress[:, _INPUTS_DONE].sum())
         self.bar.update(done - self.bar.n)
+        if not self.warned_of_order and self.progress[:, _REORDERED].any():
+            warn("collate reorders its list, so inputs go one by one. Keeping the order is faster.")
+            self.warned_of_order = True
 
-    def to_do(self, name: str, item: Any) -> list[tuple[str, Any]]:
-        """The input, ready for the queue; or nothing, if it has its output or can't be sent."""
+    def to_do(self, name: str, item: Any) -> tuple[str, Any] | None:
+        """The input, ready for the queue; or None, if it has its output or can't be sent."""
+        self.claim_unless_empty()
         name = os.path.normpath(name)
         if name in self.queued or name in self.skipped or name.split(os.sep)[0] in ("", ".."):
             raise Stop(f"the input name {name!r} is repeated, or leads out of the output folder.")
@@ -397,17 +501,18 @@ class _Outputs:
                 with suppress(OSError):
                     if is_file and os.path.getmtime(item) > os.path.getmtime(path):
                         self.outdated.append(name)
-                return []
+                return None
             os.unlink(path)  # a power cut can leave an empty file
         self.queued.add(name)
         if is_file:
-            return [(name, item)]
+            return name, item
+        file = io.BytesIO()
         try:  # pickle it at once, since a producer may reuse its buffer
-            _Pickler(file := io.BytesIO()).dump(item if collate else _map(_as_tensor, item))
+            _Pickler(file).dump(item if collate else _map(_as_tensor, item))
         except Exception as error:
             warn(f"cannot use {name}: {error}")
-            return []
-        return [(name, file.getvalue())]
+            return None
+        return name, file.getvalue()
 
     def check(self) -> dict[str, float]:
         """Count the files themselves: what the workers believe is no proof."""
@@ -447,7 +552,7 @@ class _Pickler(pickle.Pickler):
 
 
 @contextmanager
-def _ending(workers: Any) -> Iterator[None]:
+def _ending(workers: mp.ProcessContext) -> Iterator[None]:
     """Leaves no worker behind, and turns a worker's failure into a Stop."""
     if find_job().launcher == "torchrun":  # which can't end us if it gets SIGKILL
         threading.Thread(target=exit_with_parent, daemon=True).start()
@@ -464,12 +569,16 @@ def _ending(workers: Any) -> Iterator[None]:
             process.join()
 
 
-def claim(out_dir: Path, manifest: dict[str, Any], suffix: str = ".pt") -> None:
-    """A rerun trusts the outputs that exist, so they must come from the same b and weights."""
+def claim(out_dir: Path, manifest: dict[str, Any], suffix: str | None = ".pt") -> None:
+    """A rerun trusts the outputs that exist, so they must come from the same b and weights.
+
+    Files with that suffix and no manifest are refused. Give None if the run began with no files.
+    """
     path = out_dir / MANIFEST
     advice = "Delete that folder, or give another --out-dir."
     # Look for outputs first: another node may claim the folder and start writing at any moment.
-    has_outputs = any(file.name.endswith(suffix) for file in out_dir.rglob("[!.]*"))
+    files = out_dir.rglob("[!.]*")
+    has_outputs = suffix is not None and any(file.name.endswith(suffix) for file in files)
     if not path.exists():
         if has_outputs:
             raise Stop(f"{out_dir} holds {suffix} files but no {MANIFEST}. Give another --out-dir.")
@@ -520,15 +629,21 @@ def _threads(count: int, device: torch.device) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, initializer=partial(_set_up_thread, device))
 
 
-def _receive_task(message: bytes, seed: int, device: torch.device) -> _Task:
+def _receive_task(parcel: Connection | Queue, seed: int, device: torch.device) -> _Task:
     """The task, with its model ready to run."""
 
     def place(storage: Any, location: str) -> Any:
         """What was on the caller's GPU goes to ours. model.to() would miss plain tensors."""
         return storage if location == "cpu" else storage.to(device=device)
 
+    load = partial(torch.load, map_location=place, weights_only=False)
     try:
-        sent = torch.load(io.BytesIO(message), map_location=place, weights_only=False)
+        if isinstance(parcel, Connection):
+            # Private: a page is shared until this worker writes to it, and then only it sees that.
+            with parcel, torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
+                sent = load(f"/proc/self/fd/{parcel.fileno()}", mmap=True)
+        else:
+            sent = load(io.BytesIO(parcel.get()))
     except (AttributeError, ImportError) as error:
         raise Stop(f"cannot reach the workers ({error}). {_HOW_TO_REACH_WORKERS}") from None
     if isinstance(sent, dict):  # a program that starts worker() itself sends just the weights
@@ -564,17 +679,17 @@ def _seed_cpu(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _read_ahead(tasks: Any, task: _Task, device: torch.device) -> Iterator[tuple[list, int]]:
+def _read_ahead(batches: Queue, task: _Task, device: torch.device) -> Iterator[tuple[list, int]]:
     """Each batch of the queue as groups of (inputs by name, collated), and its size.
 
     This reads one batch ahead, so with only a few batches, one worker may take another's.
     """
     prefetcher = _threads(1, device)
-    map_in_threads: Any = _threads(task.readers, device).map if task.readers > 1 else map
+    map_in_threads: Callable = _threads(task.readers, device).map if task.readers > 1 else map
 
     def read_batch() -> tuple[list, int]:
-        batch = dict(pickle.loads(tasks.get()))
-        alike: dict = {}  # padding inputs of unequal shapes would change their outputs
+        batch = dict(pickle.loads(batches.get()))
+        alike: dict[str, dict[str, Any]] = {}  # padding unequal shapes would change their outputs
         loaded = map_in_threads(partial(_read, task), batch, batch.values())
         for name, a in zip(batch, loaded, strict=True):
             if a is not None:
@@ -609,20 +724,45 @@ def _read(task: _Task, name: str, item: Any) -> Any:
 _collating = threading.Lock()  # the model's thread collates retries, and tokenizers can't be shared
 
 
-def _collate(task: _Task, inputs: dict, device: torch.device) -> Any:
+class _Reordered(Unsuitable):
+    """collate has changed the order of its list, so the rows would get the wrong names."""
+
+
+def _collate(task: _Task, inputs: dict[str, Any], device: torch.device) -> Any:
     """The batch, or else the error for _infer to deal with."""
     try:
         if task.collate:
+            given = list(inputs.values())
             with _collating:
-                return task.collate(list(inputs.values()))
+                batch = task.collate(given)
+            return _Reordered() if _is_reordered(list(inputs.values()), given) else batch
         batch = _map(lambda *tensors: torch.stack(tensors).cpu(), *inputs.values())
         return _map(Tensor.pin_memory, batch) if device.type == "cuda" else batch
     except Exception as error:
         return Unsuitable(f"it cannot be collated ({error!r})")
 
 
-def _infer(task: _Task, inputs: dict, a: Any, b: Any, device: torch.device) -> list:
-    """(name, output, row) for each input. One that fails even alone gets a warning instead."""
+def _is_reordered(before: list[Any], after: list[Any]) -> bool:
+    ids = Counter(map(id, before))
+    moved = [
+        new for old, new in zip(before, after, strict=False) if new is not old and id(new) in ids
+    ]
+    if Counter(map(id, after)) == ids:
+        return bool(moved)
+    # Some were replaced. Python has one object for each small int, so a new one can look moved.
+    return any(not isinstance(entry, int) for entry in moved)
+
+
+class _Result(NamedTuple):
+    name: str
+    output: Any  # of its whole batch
+    row: int
+
+
+def _infer(
+    task: _Task, inputs: dict[str, Any], a: Any, b: Any, device: torch.device
+) -> list[_Result]:
+    """An input that fails even alone gets a warning instead of a result."""
     names = list(inputs)
     try:
         if isinstance(a, Unsuitable):
@@ -634,9 +774,9 @@ def _infer(task: _Task, inputs: dict, a: Any, b: Any, device: torch.device) -> l
         with torch.inference_mode():
             # Moving also copies b's dicts, so a model that edits them changes no later batch.
             arguments = [a] if b is None else [a, b]
-            output = task.model(*_map(lambda x: x.to(device), arguments, only=_has_to))
+            output = task.model(*_replace(partial(_move, device), arguments, _has_to))
         output = _copy_output(output, names)  # a GPU reports its errors only here
-        return [(name, output, row) for row, name in enumerate(names)]
+        return [_Result(name, output, row) for row, name in enumerate(names)]
     except Exception as error:
         no_room = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if not (no_room or isinstance(error, Unsuitable) or "can't allocate memory" in str(error)):
@@ -653,15 +793,26 @@ def _infer(task: _Task, inputs: dict, a: Any, b: Any, device: torch.device) -> l
     return results
 
 
-def _has_to(value: Any) -> bool:
-    return callable(getattr(value, "to", None))
+def _has_to(value: object) -> bool:
+    try:
+        return callable(value.to)  # type: ignore[attr-defined]
+    except Exception:  # a dict whose keys are attributes too raises KeyError
+        return False
+
+
+def _move(device: torch.device, value: Any) -> Any:
+    moved = value.to(device)
+    return value if moved is None else moved  # a .to() of your own may work in place
 
 
 def _copy_output(output: Any, names: list[str]) -> Any:
     """A copy on the CPU, since the model may reuse its buffers for the next batch."""
     if isinstance(output, list) and all(isinstance(entry, Mapping | str) for entry in output):
-        output = _map(_copy_to_cpu, output, only=torch.is_tensor)
-        shapes: list = [(len(output),)]
+        output = _replace(_copy_to_cpu, output)
+        output = _replace(
+            copy.copy, output, lambda x: isinstance(x, np.ndarray | np.void | bytearray)
+        )
+        shapes: list[tuple[int, ...]] = [(len(output),)]
     else:
         try:
             output = _map(_copy_to_cpu, output)
@@ -677,12 +828,13 @@ def _copy_output(output: Any, names: list[str]) -> Any:
     return output
 
 
-def _write_output(path: Path, output: Any, row: int, encode: Callable) -> None:
+def _write_output(path: Path, result: _Result, encode: Callable[[Any], bytes]) -> None:
     """A fault that is this input's own, such as a name that is too long, is only a warning."""
-    try:  # clone a row, or torch.save would write the whole batch
-        data = encode(
-            output[row] if isinstance(output, list) else _map(lambda x: x[row].clone(), output)
-        )
+    try:
+        if isinstance(result.output, list):
+            data = encode(result.output[result.row])
+        else:  # clone the row, or torch.save would write the whole batch
+            data = encode(_map(lambda rows: rows[result.row].clone(), result.output))
     except Exception as error:
         warn(f"cannot encode {path}: {error!r}")
         return
@@ -704,7 +856,7 @@ def write_file(path: Path, data: bytes) -> None:
         raise Stop(f"cannot write {path} ({error.strerror}).") from error
 
 
-def _write_whole(path: Path, data: Any) -> None:
+def _write_whole(path: Path, data: bytes) -> None:
     """Whenever the process dies, `path` is whole or absent. fsync would cost too much here."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.parent / f".{uuid.uuid4().hex}.tmp"
@@ -716,38 +868,54 @@ def _write_whole(path: Path, data: Any) -> None:
         raise
 
 
-# ---- Dicts and tuples of tensors -----------------------------------------------------------------
+# ---- Nested values -------------------------------------------------------------------------------
+
+_Array = Tensor | np.ndarray | np.generic
 
 
-def _map(function: Callable, *nests: Any, only: Callable | None = None) -> Any:
-    """Call `function` on the tensors at each place in nests of one structure.
-
-    Given `only`, call it on what that picks, search lists too, and leave all else as it is.
-    """
+def _map(function: Callable, *nests: Any) -> Any:
+    """For inputs and outputs: call `function` on the arrays at each place in nests of one shape."""
     first = nests[0]
-    if only(first) if only else isinstance(first, Tensor | np.ndarray | np.generic):
+    if isinstance(first, _Array):
         return function(*nests)
     if isinstance(first, Mapping):
-        return {key: _map(function, *(nest[key] for nest in nests), only=only) for key in first}
-    if isinstance(first, tuple | list if only else tuple):
-        values = [_map(function, *parts, only=only) for parts in zip(*nests, strict=True)]
-        if isinstance(first, list):
-            return values
-        return type(first)(*values) if hasattr(first, "_fields") else tuple(values)
-    if only or first is None:
-        return first
+        return {key: _map(function, *(nest[key] for nest in nests)) for key in first}
+    if isinstance(first, tuple):
+        return _like(first, [_map(function, *parts) for parts in zip(*nests, strict=True)])
+    if first is None:
+        return None
     # A list is ambiguous: an entry might be one input's, or a whole batch's.
     raise TypeError(f"expected tensors in dicts and tuples, but found a {type(first).__name__}")
 
 
+def _replace(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> Any:
+    """A copy of any dicts, tuples and lists, with `function` applied to what is wanted in them."""
+    if wanted(nest):
+        return function(nest)
+    if isinstance(nest, Mapping):
+        return {key: _replace(function, nest[key], wanted) for key in nest}
+    if isinstance(nest, tuple | list):
+        values = [_replace(function, value, wanted) for value in nest]
+        return values if isinstance(nest, list) else _like(nest, values)
+    return nest
+
+
+def _like(original: tuple, values: list[Any]) -> tuple:
+    return type(original)(*values) if hasattr(original, "_fields") else tuple(values)
+
+
+def _is_leaf(value: object) -> bool:
+    return not isinstance(value, Mapping | tuple | list | None)
+
+
 def _tensors(nest: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    _map(found.append, nest)
+    _replace(found.append, nest)
     return found
 
 
-def _count_writes(nest: Any) -> int:
-    return sum(tensor._version for tensor in _tensors(nest))
+def _count_writes(tensors: list[Tensor]) -> int:
+    return sum(tensor._version for tensor in tensors)
 
 
 def _as_tensor(value: Any) -> Tensor:
@@ -774,7 +942,7 @@ def digest(tensors: dict[str, Any]) -> str:
 
 
 def _digest_of_b(b: Any) -> str:
-    return digest({"b": b if isinstance(b, Tensor) else _map(_digest_of_b, b)})
+    return digest({"b": b if _is_leaf(b) else _replace(_digest_of_b, b, _is_leaf)})
 
 
 # ---- Launching: the same in every script that has it ---------------------------------------------
@@ -966,9 +1134,10 @@ def main() -> None:
     gc.freeze()  # or Python spends up to a second at exit on collecting torch's modules
     signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))  # so run() cleans up
     keys = "nprocs", "batch_size", "readers", "device", "seed", "timeout"
+    options = {key: getattr(args, key) for key in keys}
     run_job = run_files if args.inputs else run_demo  # without the demo, just run_files
     try:
-        emit("done", **run_job(args, **{key: getattr(args, key) for key in keys}))
+        emit("done", **run_job(args, **options))
     except Stop as stop:
         sys.exit(f"error: {stop}")
     except KeyboardInterrupt:

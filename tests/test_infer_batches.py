@@ -75,6 +75,49 @@ def test_values_reach_collate_untouched_and_a_model_may_return_strings(tmp_path,
         assert [(tmp_path / f"{kind}{index}").read_text() for kind in ("", "reused")] == [repr(value), f"[{index}]"]
 
 
+def longest_first(texts):
+    texts.sort(key=len, reverse=True)
+    return Texts(texts)
+
+
+class Texts(list):
+    def to(self, device):
+        """In place, and returning nothing."""
+        self.device = device
+
+
+class Shout(nn.Module):
+    def forward(self, a):
+        return [f"{text.upper()} on {a.device}" for text in a]
+
+
+def test_a_collate_that_sorts_gives_each_output_its_own_name_and_one_warning(tmp_path, capfd):
+    texts = {str(index): "a" * (index % 5) + "b" for index in range(40)}
+    options = {"collate": longest_first, "encode": str.encode, "nprocs": 2, "batch_size": 4, "device": "cpu"}
+    infer.run(texts.items(), None, tmp_path, model=Shout(), load=Path.read_text, **options)
+    assert all((tmp_path / f"{name}.pt").read_text() == f"{text.upper()} on cpu" for name, text in texts.items())
+    strings, order = capfd.readouterr().err.splitlines()
+    assert "0 is a string, so it skips load=" in strings and "Path" in strings
+    assert "Keeping the order is faster" in order
+
+
+@pytest.mark.parametrize(
+    ("values", "edit", "reordered"),
+    [
+        (["bb", "aaa"], "batch.reverse()", True),
+        ([2, 1, 3], "batch.sort()", True),
+        (["bb", "too long", "cc"], "batch[1] = batch[1][:3]; batch.sort(key=len, reverse=True)", True),
+        (["aa", "bb"], "batch.sort()", False),
+        (["aa", "bb"], "batch[:] = [text.upper() for text in batch]", False),
+        ([3, 1, 2], "batch[:] = [number + 1 for number in batch]", False),
+        (["aa", "bb"], "batch.clear()", False),
+    ],
+)
+def test_replacing_entries_is_not_reordering(values, edit, reordered):
+    exec(edit, {"batch": (batch := list(values))})
+    assert infer._is_reordered(values, batch) == reordered
+
+
 def detector():
     from torchvision.models.detection import FasterRCNN, rpn
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -147,11 +146,8 @@ def test_a_model_that_writes_to_b_fails_the_run_and_leaves_no_wrong_output(launc
 
 
 @pytest.fixture
-def with_tmpfs(launch):
+def with_tmpfs(launch, unshare):
     """Run Python with a small file system mounted where only this run sees it, and with 1,024 descriptors."""
-    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
-    if subprocess.run([*unshare, "mount", "-t", "tmpfs", "none", launch.folder], timeout=30).returncode:
-        pytest.skip("needs mount namespaces")
 
     def start(where, size, *args, after=":"):
         shell = f'mount -t tmpfs -o size={size} none {where} && ulimit -n 1024 && "$@"; code=$?; {after}; exit $code'
@@ -197,27 +193,47 @@ def test_many_inputs_need_few_descriptors_and_little_memory(with_tmpfs, tmp_path
     assert all(torch.load(tmp_path / f"out/{index}.pt") == index for index in range(0, 12_000, 119))
 
 
-def test_four_workers_share_one_copy_of_b(launch, tmp_path):
-    reads_all_of_b = """
+def test_four_workers_share_one_copy_of_b_and_one_of_the_weights(launch, tmp_path):
+    reads_all_of_both = """
     class Waits(nn.Module):
+        def __init__(self, size):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(size))
+
         def forward(self, a, b):
-            Path(f"{len(b)}-{os.getpid()}.ready").write_text(str(b.sum()))
+            Path(f"{len(b)}-{os.getpid()}.ready").write_text(str(b.sum() + self.weight.sum()))
             time.sleep(1000)
 
-    build_model = Waits
-
     def main():
-        run(((str(i), torch.ones(1)) for i in range(8)), torch.ones(int(sys.argv[1])), "out" + sys.argv[1], **OPTIONS)
-
-    OPTIONS = {"nprocs": 4, "batch_size": 1, "device": "cpu"}
+        size, options = int(sys.argv[1]), {"nprocs": 4, "batch_size": 1, "device": "cpu"}
+        run(((str(i), torch.ones(1)) for i in range(8)), torch.ones(size), f"out{size}", model=Waits(size), **options)
     """
 
     def megabytes(size):
-        run = launch.python(edited_copy(INFER, tmp_path, reads_all_of_b), size)
+        run = launch.python(edited_copy(INFER, tmp_path, reads_all_of_both), size)
         run.until(lambda: len(list(tmp_path.glob(f"{size}-*.ready"))) == 4)
         lines = [line for pid in run.family() for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()]
         os.kill(run.pid, signal.SIGTERM)
         run.ends()
         return sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem"))) / 1024
 
-    assert megabytes(100 * 2**20) - megabytes(1) == pytest.approx(400, abs=60)
+    # 200 MB each for b, for the caller's weights, and for the workers'.
+    assert megabytes(50 * 2**20) - megabytes(1) == pytest.approx(600, abs=60)
+
+
+def test_the_weights_need_no_room_in_any_folder_and_sigkill_leaves_nothing(with_tmpfs, tmp_path):
+    killed = """
+    class Kills(nn.Linear):
+        def forward(self, a):
+            os.write(1, b"running\\n")
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(1000)
+
+    def main():
+        os.environ["TMPDIR"] = "/dev/shm"
+        run([("x", torch.ones(1))], None, "out", model=Kills(2000, 2000), nprocs=1, device="cpu")
+    """
+    # Python's resource tracker removes the queue's locks, once the worker has ended too.
+    once_empty = "for i in $(seq 100); do test -z $(ls -A /dev/shm | head -1) && echo empty && break; sleep 0.2; done"
+    run = with_tmpfs("/dev/shm", "1m", edited_copy(INFER, tmp_path, killed), after=once_empty).fails()
+    assert run.out.split() == ["running", "empty"] and os.listdir(tmp_path / "out") == []

@@ -170,3 +170,16 @@ def test_two_runs_with_other_weights_that_start_on_an_empty_folder_do_not_mix(tm
     with pytest.raises(infer.Stop, match="different weights"):
         go(after_another_run(), tmp_path)
     assert [path.name for path in tmp_path.glob("*.pt")] == ["theirs.pt"]
+
+
+@pytest.mark.slow
+def test_a_producer_may_write_a_file_into_the_fresh_folder_even_if_it_then_fails(tmp_path):
+    def with_notes(folder, fails):
+        torch.save(["a"], folder / "names.pt")
+        assert not fails
+        yield "a", torch.ones(1)
+
+    with pytest.raises(AssertionError):
+        go(with_notes(tmp_path / "failed", True), tmp_path / "failed")
+    for folder in tmp_path / "fresh", tmp_path / "failed":
+        assert go(with_notes(folder, False), folder)["written"] == 1

@@ -6,11 +6,12 @@ import os
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from harness import INFER, importing_the_scripts
+from harness import INFER, importing_the_scripts, wait_until
 from PIL import Image
 from torch import nn
 
@@ -124,6 +125,35 @@ if __name__ == "__main__":
     assert notebook.succeeds().out == "refused\n" and "Traceback" not in notebook.err
 
 
+class Counting(nn.Module):
+    """Has tied weights, and counts its calls in a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(1, 1), nn.Linear(1, 1)
+        self.second.weight = self.first.weight
+        self.register_buffer("calls", torch.tensor([0]))
+
+    def forward(self, a, folder):
+        assert self.second.weight is self.first.weight
+        self.calls += 1
+        Path(folder, f"{os.getpid()}.ready").touch()
+        wait_until(lambda: len(list(Path(folder).glob("*.ready"))) == 2, 60)
+        return torch.cat([self.calls, torch.tensor([os.getpid()])])[None]
+
+
+@pytest.mark.parametrize("memfd", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_tied_weights_stay_tied_and_a_worker_sees_only_its_own_writes(tmp_path, monkeypatch, memfd):
+    if not memfd:  # as on macOS
+        monkeypatch.delattr(os, "memfd_create")
+    inputs, model, by_worker = [(str(i), torch.ones(1)) for i in range(6)], Counting(), {}
+    infer.run(inputs, str(tmp_path), tmp_path / "out", model=model, nprocs=2, batch_size=1, device="cpu")
+    for calls, pid in (torch.load(tmp_path / f"out/{i}.pt").tolist() for i in range(6)):
+        by_worker.setdefault(pid, []).append(calls)
+    assert len(by_worker) == 2 and all(calls == list(range(1, len(calls) + 1)) for calls in by_worker.values())
+    assert model.calls == 0
+
+
 def bert():
     import transformers
 
@@ -196,6 +226,8 @@ class Reusing(nn.Module):
 
     def forward(self, a):
         self.buffer.copy_(a)
+        if a[0] == 4:
+            return [{"rows": value} for value in self.buffer.numpy()[:, None]]
         return [{"rows": [value]} for value in self.buffer] if a[0] % 4 else {"rows": (self.buffer,)}
 
     @staticmethod
@@ -205,10 +237,10 @@ class Reusing(nn.Module):
 
 
 def test_rows_outlive_a_buffer_that_the_model_reuses_and_a_failing_encode_costs_one(tmp_path, capfd):
-    inputs = [(str(i), torch.tensor(float(i))) for i in range(6)]
+    inputs = [(str(i), torch.tensor(float(i))) for i in range(8)]
     with pytest.raises(infer.Stop, match=r"no output: 0$"):
         infer.run(inputs, None, tmp_path, model=Reusing(), encode=Reusing.encode, nprocs=1, batch_size=2, device="cpu")
-    assert [(tmp_path / f"{i}.pt").read_text() for i in range(1, 6)] == ["60", "30", "20", "15", "12"]
+    assert [(tmp_path / f"{i}.pt").read_text() for i in range(1, 8)] == ["60", "30", "20", "15", "12", "10", "8"]
     assert f"cannot encode {tmp_path / '0.pt'}: ZeroDivisionError" in capfd.readouterr().err
 
 

@@ -1,19 +1,22 @@
 """The programs in recipes/ do their jobs, with no download."""
 
 import ast
-import difflib
 import json
 import os
 import re
+import runpy
 import shutil
 from functools import partial
+from textwrap import dedent
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from compiling import NO_NEW_VARIABLES_WHILE_COMPILING
-from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy, records
+from harness import COMPILE, INFER, ROOT, TRAIN, records
 from PIL import Image
+from tiny_models import save_tiny
 from training import DETERMINISTIC, SYNTHETIC, assert_same_weights, checkpoint
 
 pytestmark = pytest.mark.slow
@@ -25,24 +28,6 @@ def beside_the_scripts(tmp_path, outside_any_job):
     os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")  # on a GPU, transformers would download kernels
     for path in TRAIN, INFER, COMPILE, *RECIPES.glob("*.py"):
         shutil.copy(path, tmp_path)
-
-
-def pasted(recipe, folder, *edits):
-    """A copy of ddp_mnist.py with a recipe's definitions in it, as the recipe's last comment offers."""
-    definitions, _ = (RECIPES / recipe).read_text().split("# Use these in place")
-    return edited_copy(
-        TRAIN, folder, re.sub(r"import ddp_mnist\n.*?\)\n", "", definitions, count=1, flags=re.S), *edits
-    )
-
-
-@pytest.mark.parametrize("recipe", ["lora.py", "imbalanced_classifier.py", "compiled_training.py"])
-def test_a_recipes_loop_is_the_scripts_with_lines_added(recipe):
-    def loop(path):
-        (train,) = [node for node in ast.parse(path.read_text()).body if getattr(node, "name", "") == "train"]
-        return [line.strip() for node in train.body[1:] for line in ast.unparse(node).splitlines()]
-
-    lost = {line[2:] for line in difflib.ndiff(loop(TRAIN), loop(RECIPES / recipe)) if line[0] == "-"}
-    assert lost <= {"metrics = run.test(epoch, keep=[])", "task.compile()"}
 
 
 def test_fine_tune_on_an_image_folder_then_label_new_photos(launch, tmp_path, hardware):
@@ -85,43 +70,30 @@ def test_compiled_training_learns_and_only_rank_0_compiles(launch, compiler, col
     assert float(first.done["test_accuracy"]) > 0.9 and set(compiler.runs) == {0}
 
 
-WORDS = ["<pad>", "<end>", "<unknown>", *"abcdefgh"]
+INTERRUPTIONS = """
+def interrupt(place):
+    if torch.distributed.get_rank() == 0 and place in SIGNALS and not os.path.exists(place):
+        open(place, "w").close()
+        os.kill(os.getpid(), signal.Signals[SIGNALS[place]])
+
+def interrupted_steps(run, epoch, real=ddp_mnist.Run.steps):
+    for step in real(run, epoch):
+        interrupt(f"step{step}")
+        yield step
+
+def interrupted_test(run, *args, real=ddp_mnist.Run.test, **kwargs):
+    interrupt(f"test{run.step}")
+    return real(run, *args, **kwargs)
+
+ddp_mnist.Run.steps, ddp_mnist.Run.test = interrupted_steps, interrupted_test
+"""
 
 
-def save_tiny(folder, kind):
-    """A model with random weights and its tokenizer, as a download would leave them."""
-    transformers = pytest.importorskip("transformers")
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "<unknown>"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"vocab_size": len(WORDS), "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.AutoConfig.for_model(kind, **sizes, initializer_range=0.2, bos_token_id=1, eos_token_id=1)
-    model = (transformers.AutoModelForCausalLM if kind == "gpt2" else transformers.AutoModel).from_config(config)
-    model.save_pretrained(folder)
-    return model.eval(), tokenizer
-
-
-# Rank 0 gets each of these signals once, in the step or in the test at that step.
-def interruptions(**signals):
-    return f"""
-    def interrupt(place):
-        if dist.get_rank() == 0 and place in {signals} and not os.path.exists(place):
-            Path(place).touch()
-            os.kill(os.getpid(), signal.Signals[{signals}[place]])
-
-    def lr_factor(step, total, real=lr_factor):
-        os.environ["STEP"] = str(step)
-        interrupt(f"step{{step}}")
-        return real(step, total)
-
-    def compute_metrics(model, batch, real=compute_metrics):
-        model.training or interrupt(f"test{{os.environ.get('STEP')}}")
-        return real(model, batch)
-    """
+def interrupted(recipe, folder, **signals):
+    """A copy of the recipe, whose rank 0 gets each of these signals once, in the step or in the test at that step."""
+    prelude = f"import os, signal, torch, ddp_mnist\nSIGNALS = {signals}{dedent(DETERMINISTIC)}{INTERRUPTIONS}"
+    (path := folder / f"interrupted_{recipe}").write_text(prelude + (RECIPES / recipe).read_text())
+    return path
 
 
 def until_done(launch, count, failures, *args):
@@ -134,22 +106,30 @@ def until_done(launch, count, failures, *args):
     return out + [run.succeeds() for run in launch.ranks(count, *args)][0].out  # noqa: RUF015
 
 
-def test_lora_gives_the_same_curve_and_adapter_however_it_is_interrupted(launch, tmp_path, hardware):
+def test_lora_gives_the_same_curve_and_best_adapter_however_it_is_interrupted(launch, tmp_path, hardware):
     peft = pytest.importorskip("peft")
     base, _ = save_tiny(tmp_path / "tiny", "gpt2")
     (tmp_path / "text.txt").write_text("".join("a b c d e f g h"[: 1 + i % 15] + "\n" for i in range(90)))
     count, args = hardware.up_to(2), [hardware.flag, "--model=tiny", "--lora-rank=3", "--batch-size=8", "--epochs=2"]
+    args += ["--test-every=3"]
     whole = until_done(launch, count, 0, "lora.py", *args, "--checkpoint=whole", "--out=first")
-    script = pasted("lora.py", tmp_path, interruptions(step13="SIGKILL"))
-    until_done(launch, count, 1, script, *args, "--checkpoint=c", "--checkpoint-every=4")
+    script = interrupted("lora.py", tmp_path, test6="SIGTERM", step14="SIGKILL")
+    out = until_done(launch, count, 2, script, *args, "--checkpoint=c", "--checkpoint-every=4")
+    assert [line["step"] for line in records(out, "resume")] == ["6", "12"]
+    assert_same_weights(tmp_path / "c", tmp_path / "whole")
     for name in "loss.csv", "adapter_model.safetensors":
         assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "adapter" / name).read_bytes()
     steps, losses = np.loadtxt(tmp_path / "adapter/loss.csv", delimiter=",", skiprows=1).T
     assert steps.tolist() == list(range(1, 21)) and losses[-5:].mean() < losses[:5].mean()
-    assert losses[:10].mean() == pytest.approx(float(records(whole, "epoch=")[0]["loss"]), rel=0.05)
+    tests = {int(line["step"]): line for line in records(whole, "epoch=")}
+    assert list(tests) == [3, 6, 9, 10, 12, 15, 18, 20]
+    assert losses[:10].mean() == pytest.approx(float(tests[10]["loss"]), rel=0.05)
+    best = min(tests, key=lambda step: float(tests[step]["test_loss"]))
+    assert records(out, "best")[-1]["step"] == str(best) == "20"
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter", torch_device="cpu")
     torch.testing.assert_close(adapted.state_dict(), checkpoint(tmp_path / "c")["model"])
     assert adapted.peft_config["default"].r == 3
+    assert checkpoint(tmp_path / "c")["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0)  # the cosine's end
 
 
 def test_the_classifier_keeps_its_best_model_and_stops_early_however_it_is_interrupted(launch, tmp_path, hardware):
@@ -159,13 +139,15 @@ def test_the_classifier_keeps_its_best_model_and_stops_early_however_it_is_inter
     scores = records(whole, "score")
     best, last = int(scores[-1]["best_epoch"]), len(scores)
     assert last == best + 3 < 50 and records(whole, "done")[0]["steps"] == str(11 * last)
-    signals = interruptions(**{f"test{11 * best}": "SIGTERM", f"test{11 * last}": "SIGKILL"})
-    script = pasted("imbalanced_classifier.py", tmp_path, DETERMINISTIC, signals)
+    assert float(scores[-1]["lr"]) < float(scores[best - 1]["lr"])
+    signals = {f"test{11 * best}": "SIGTERM", f"test{11 * (best + 2)}": "SIGKILL"}  # while the scheduler counts
+    script = interrupted("imbalanced_classifier.py", tmp_path, **signals)
     assert records(until_done(launch, count, 2, script, *args, "--checkpoint=c"), "score") == scores
     assert_same_weights(tmp_path / "c", tmp_path / "whole")
     assert (tmp_path / "best.pt").read_bytes() == (tmp_path / "first").read_bytes()
 
-    exec(script.read_text().replace("os.environ[", "{}["), copy := {"__name__": "copy"})
+    with mock.patch("ddp_mnist.FLAGS"):
+        copy = runpy.run_path(RECIPES / "imbalanced_classifier.py")
     (model := copy["build_model"]()).load_state_dict(checkpoint(tmp_path / "best.pt"))
     features, labels, _ = copy["load_datasets"](None)[1].tensors
     expected = f1_score(labels, model(features).argmax(1), average="macro")
@@ -178,17 +160,43 @@ def test_embedding_a_jsonl_file_redoes_only_the_shard_of_an_edited_line(launch, 
     texts[20] = "b " * 256 + "c " * 99  # is cut
     texts[10:15] = texts[:5]  # two shards are alike
 
-    def embed():
+    def embed(start):
         lines = [json.dumps({"text": text}) + "\r\n" for text in texts]
         (tmp_path / "texts.jsonl").write_text("".join([*lines, "\r\n"]), encoding="utf-8-sig")
         args = ["texts.jsonl", "vectors.npy", "--model=tiny", "--shard-size=5", "--batch-size=3"]
-        done = launch.python("embed_jsonl.py", *args).succeeds().done
+        done = start("embed_jsonl.py", *args)
         ids = [tokenizer(text, return_tensors="pt").input_ids[:, :256] for text in texts]
         alone = [model(tokens).last_hidden_state.mean(1) for tokens in ids]
         expected = torch.nn.functional.normalize(torch.cat(alone)).detach()
         np.testing.assert_allclose(np.load(tmp_path / "vectors.npy"), expected, atol=1e-4)
-        return done["shards_written"], done["shards_skipped"]
+        return [(line["shards_written"], line["shards_skipped"], line["joined"]) for line in done]
 
-    assert embed() == ("4", "0")
+    def two_copies(*command):
+        """As under torchrun or run_slurm.sh, if the second is slower."""
+        runs = [launch.ranks(2, *command, only=[rank], env={"LOCAL_RANK": 0})[0].succeeds() for rank in (0, 1)]
+        return [run.done for run in runs]
+
+    assert embed(two_copies) == [("2", "0", "False"), ("2", "0", "True")]
     texts[7] = "h g f"
-    assert embed() == ("1", "3")
+    assert embed(lambda *command: [launch.python(*command).succeeds().done]) == [("1", "3", "True")]
+
+
+def test_reranking_gives_each_pairs_score_and_never_reuses_another_querys(launch, tmp_path):
+    model, tokenizer = save_tiny(tmp_path / "tiny", "bert", "AutoModelForSequenceClassification")
+    texts = {f"{index}.txt": " ".join("abcdefgh"[index:]) for index in range(7)}
+    (tmp_path / "documents").mkdir()
+    for name, text in texts.items():
+        (tmp_path / "documents" / name).write_text(text + "\r\n", encoding="utf-8-sig")
+    run = launch.python("rerank.py", "a b", "documents", "scores", "--model=tiny").succeeds()
+    scores = {name: model(**tokenizer("a b", text, return_tensors="pt")).logits.item() for name, text in texts.items()}
+    ranking = {line["document"]: float(line["score"]) for line in records(run.out, "score=")}
+    assert ranking == pytest.approx(scores, abs=1e-3) and list(ranking) == sorted(scores, key=scores.get)[::-1]
+    launch.python("rerank.py", "a c", "documents", "scores", "--model=tiny").refuses("made with different b")
+
+
+def test_no_recipe_uses_a_private_name_or_patches_a_script():
+    for path in RECIPES.glob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        names = [getattr(node, "attr", "") for node in nodes] + [n.name for n in nodes if isinstance(n, ast.alias)]
+        assert not [name for name in names if re.match("_[^_]", name)], path
+        assert not re.search(r"vars\(|ddp_mnist\.\w+ =", path.read_text()), path

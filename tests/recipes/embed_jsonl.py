@@ -1,7 +1,8 @@
-"""Embed the "text" of each line of a JSONL file on every GPU of one machine, as one .npy matrix.
+"""Embed the "text" of each line of a JSONL file on every GPU, as one .npy matrix.
 
 pip install transformers
 python embed_jsonl.py texts.jsonl vectors.npy
+sbatch --nodes=2 run_slurm.sh embed_jsonl.py texts.jsonl vectors.npy    # or under torchrun
 
 Row i belongs to the i-th line that is not blank. It is the mean over that text's tokens, at unit
 length, as the default model expects: edit Embedder for one that pools otherwise.
@@ -17,6 +18,7 @@ import hashlib
 import itertools
 import json
 import sys
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -79,7 +81,7 @@ def join(folder: Path, order: list[tuple[str, int]], target: Path) -> None:
     """One shard at a time, so the matrix need not fit in memory."""
     width = torch.load(folder / f"{order[0][0]}.pt").shape[1]
     shape = sum(length for _, length in order), width
-    temporary = folder / ".matrix"
+    temporary = folder / f".matrix-{uuid.uuid4().hex}"  # two copies may join at the same time
     matrix = np.lib.format.open_memmap(temporary, "w+", np.float32, shape)
     first = 0
     for name, length in order:
@@ -106,9 +108,18 @@ def main() -> None:
     counts = run(inputs, None, folder, model=model, collate=collate, batch_size=1)
     if not order:
         raise Stop(f"{args.texts} has no lines.")
-    join(folder, order, args.matrix)
-    rows = sum(length for _, length in order)
-    emit("done", rows=rows, shards_written=counts["written"], shards_skipped=counts["skipped"])
+    # Under a launcher, this copy has done only its share. The last to finish finds every shard.
+    paths = [folder / f"{name}.pt" for name, _ in order]
+    is_complete = all(path.exists() and path.stat().st_size for path in paths)
+    if is_complete:
+        join(folder, order, args.matrix)
+    emit(
+        "done",
+        rows=sum(length for _, length in order),
+        shards_written=counts["written"],
+        shards_skipped=counts["skipped"],
+        joined=is_complete,
+    )
 
 
 if __name__ == "__main__":

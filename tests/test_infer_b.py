@@ -1,0 +1,69 @@
+"""b may hold text and other plain values, and a folder of outputs is tied to their values."""
+
+import collections
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import multi_gpu_inference as infer
+
+Query = collections.namedtuple("Query", "text limit")
+
+
+def digest_of(b):
+    return infer._digest_of_b(infer._share(b))
+
+
+def test_the_digests_of_what_release_f72c489_took_as_b_are_the_same():
+    kinds = None, torch.eye(2), np.float64(2), {"x": (torch.ones(1), None), "y": np.arange(2)}, ()
+    assert [digest_of(b)[:16] for b in kinds] == [
+        "dc937b59892604f5",
+        "97ab08040398ad88",
+        "2d6cae42706f6fa4",
+        "a79cb18fcad9703a",
+        "2e38e77b22c314a4",
+    ]
+
+
+def test_values_that_a_model_could_tell_apart_have_different_digests():
+    one = torch.ones(1)
+    values = ["1", b"1", 1, 1.0, True, 1j, one, None, "None", "", [], (), {}, ["a", "b"], ["b", "a"], ["ab"], ("ab",)]
+    values += [[one], [one * 2], {"x": one}, {"x": digest_of(one)}, {"y": one}, "x" * 9999 + "a", "x" * 9999 + "b"]
+    assert len(set(map(digest_of, values))) == len(values)
+    assert digest_of([np.str_("é"), torch.ones(1)]) == digest_of(["é", one])
+
+
+@pytest.mark.parametrize(("b", "kind"), [({"a"}, "set"), ({"x": [Fraction(1)]}, "Fraction"), (object(), "object")])
+def test_a_b_that_the_manifest_cannot_cover_is_refused(tmp_path, b, kind):
+    with pytest.raises(infer.Stop, match=f"cannot share b: a {kind} is no tensor"):
+        infer.run([], b, tmp_path)
+
+
+class Echo(nn.Module):
+    def forward(self, a, b):
+        described = repr(b)
+        b["words"].clear()  # which no later batch must see
+        return [described] * len(a)
+
+
+def test_plain_values_reach_the_model_beside_tensors_and_a_changed_one_is_refused(tmp_path):
+    b = {"query": Query("é?", 3), "words": ["a", b"b", 0.5, None, [torch.tensor(7)]], "scale": torch.ones(1)}
+    inputs = [(name, torch.ones(1)) for name in "xy"]
+    options = {"model": Echo(), "encode": str.encode, "nprocs": 1, "batch_size": 1, "device": "cpu"}
+    infer.run(inputs, b, tmp_path, **options)
+    assert [(tmp_path / f"{name}.pt").read_text() for name in "xy"] == [repr(b)] * 2
+    with pytest.raises(infer.Stop, match="different b"):
+        infer.run(inputs, b | {"query": Query("e?", 3)}, tmp_path, **options)
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_while_starting_fails_the_run_however_long_the_text(launch):
+    program = """
+    assert __name__ == "__main__", "no worker can import this"
+    import torch, multi_gpu_inference as infer
+    infer.run([("x", torch.ones(1))], "long " * 100_000, "out", model=torch.nn.Identity(), nprocs=1)
+    """
+    launch.program(program).fails("a worker failed", within=60)
