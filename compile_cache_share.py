@@ -118,12 +118,19 @@ def compile_shared(
     Ranks need Linux, and the same torch, Python, compiler, CPU features, GPU model and thread
     count, or they compile. In the max-autotune modes they reuse rank 0's tuning, yet run ptxas on
     the few kernels that it finds last, and still report source=rank0.
+
+    Kernels launch as fast as torch.compile's if all ranks have their cache at one path, as they do
+    by default, and there is no bundle_path. Otherwise each launch takes more CPU time.
+
+    torch's keys miss an edit to a custom op's decomposition or backward formula, so a bundle, like
+    torch's own cache, then runs the old code. Set TORCH_COMPILE_CACHE_KEY_TAG to a new value.
     """
     rank = dist.get_rank()
     is_list = isinstance(model, list | tuple)
     models = nn.ModuleList(model if is_list else [model])  # type: ignore[arg-type, list-item]
     share = _can_share(models) and share
-    compiled_models = _compile(models, regions, **kwargs)
+    cache_moves = share and _cache_moves(bundle_path)
+    compiled_models = _compile(models, regions, cache_moves, **kwargs)
     compiled = compiled_models if is_list else compiled_models[0]
 
     def run_warm_up() -> None:
@@ -137,11 +144,9 @@ def compile_shared(
             try:
                 bundle = _warm_up_and_pack(run_warm_up, bundle_path, report)
             except Exception as error:
-                _broadcast(f"rank 0 failed to compile: {error}", group)
+                _broadcast(group, failure=f"rank 0 failed to compile: {error}")
                 raise
-        bundle = _broadcast(bundle, group)
-        if isinstance(bundle, str):
-            raise RuntimeError(bundle)
+        bundle = _broadcast(group, bundle)
         if rank > 0 or not share:
             _install_and_warm_up(bundle, "rank0", run_warm_up, report)
     return compiled
@@ -200,19 +205,25 @@ def _can_share(models: nn.Module) -> bool:
     return not in_ddp
 
 
+def _cache_moves(bundle_path: Path | str | None) -> bool:
+    """Whether rank 0's work may be used at another path: by another rank, or by a later job."""
+    paths = gather(None if bundle_path else _cache_paths())
+    return None in paths or len(set(paths)) > 1
+
+
 def _compile(
     models: nn.ModuleList,
     regions: Sequence[nn.Module],
+    cache_moves: bool,
     mode: str | None = None,
     options: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> list[Any]:
-    ours = {
-        # With these headers, torch runs the compiler even when every kernel is cached.
-        "cpp_cache_precompile_headers": False,
+    # With these headers, torch runs the compiler even when every kernel is cached.
+    ours = {"cpp_cache_precompile_headers": False}
+    if cache_moves:
         # This launcher's kernels hold the path of rank 0's cache, and look for their tuning there.
-        "use_static_cuda_launcher": False,
-    }
+        ours["use_static_cuda_launcher"] = False
     # torch refuses a mode beside options, so the mode is spelled out.
     kwargs["options"] = _options_of(mode or "default") | ours | (options or {})
     for region in regions:
@@ -235,22 +246,27 @@ def _patient_group(timeout: float) -> Iterator[Any]:
     dist.destroy_process_group(group)
 
 
-def _broadcast(value: Any, group: Any) -> Any:
-    values = [value]
-    dist.broadcast_object_list(values, 0, group)
-    return values[0]
+def _broadcast(group: Any, bundle: bytes | None = None, failure: str = "") -> bytes | None:
+    """Returns rank 0's bundle. If it has a failure instead, the other ranks raise that."""
+    message: list[Any] = [bundle, failure]
+    dist.broadcast_object_list(message, 0, group)
+    bundle, failure = message
+    if failure and dist.get_rank() > 0:
+        raise RuntimeError(failure)
+    return bundle
 
 
 def _warm_up_and_pack(
     warm_up: Callable[[], None], path: Path | str | None, report: dict[str, Any] | None
 ) -> bytes | None:
     """Rank 0's part. Returns the bundle for the others, or None if they need none."""
-    saved = read_bundle(Path(path)) if path else None
+    saved = read_bundle(Path(path)) if path else b""  # empty if there is none
+    is_another_file = saved is None  # which must not be overwritten
     source = _install_and_warm_up(saved, "bundle", warm_up, report)
     if source != "compiled":
         return saved if source == "bundle" else None
     bundle = pack()
-    if path and saved is not None:
+    if path and not is_another_file:
         write_bundle(Path(path), bundle)
     return bundle
 
@@ -373,6 +389,14 @@ def cache_state() -> CacheState:
         return CacheState(Path(os.devnull), set(), 0, 0)
 
 
+def _cache_paths() -> tuple[str, str] | None:
+    with suppress(Exception):
+        from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+        return cache_dir(), os.environ.get("TRITON_CACHE_DIR", f"{cache_dir()}/triton")
+    return None
+
+
 def _graphs_traced() -> int | None:
     with suppress(Exception):
         return torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -415,6 +439,7 @@ def pack() -> bytes:
     """Bundle what this process has compiled.
 
     torch hands over each graph only once, so a second bundle lacks those that were in the first.
+    To use it at another cache path, compile with options={"use_static_cuda_launcher": False}.
     """
     cache = cache_state()
     artifact, _ = torch.compiler.save_cache_artifacts() or (None, None)

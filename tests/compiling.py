@@ -27,6 +27,7 @@ COUNT_HITS = {
     "dist.barrier()\n": """dist.barrier()
 counts = torch._dynamo.utils.counters["inductor"]
 print(f"cache hits={counts['fxgraph_cache_hit']} misses={counts['fxgraph_cache_miss']}")
+assert layers[1].num_batches_tracked.cpu() == 0 or "PRETEND_GPUS" in os.environ
 """
 }
 

@@ -3,11 +3,13 @@
 import copy
 import os
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 from compiling import NO_PROBES
 from harness import COMPILE, edited_copy, records
+from rank_pool import on_three_ranks
 from torch import nn
 
 import compile_cache_share as share
@@ -28,8 +30,28 @@ def test_torch_compiles_arguments_are_passed_on(arguments, regional):
     regions = list(model) * regional
     share.compile_shared(model, id, regions=regions, mode="reduce-overhead", options={"dce": True}, **flags)
     options = {"triton.cudagraphs": True, "dce": True, "cpp_cache_precompile_headers": False}
-    options["use_static_cuda_launcher"] = False
     assert arguments == [flags | {"options": options}]
+
+
+@pytest.mark.parametrize(
+    ("differing", "keywords", "turned_off"),
+    [
+        (None, {}, False),
+        (None, {"bundle_path": "bundle"}, True),
+        ("TORCHINDUCTOR_CACHE_DIR", {}, True),
+        ("TRITON_CACHE_DIR", {}, True),
+        ("TORCHINDUCTOR_CACHE_DIR", {"share": False}, False),
+    ],
+)
+@pytest.mark.slow
+@on_three_ranks
+def test_the_static_launcher_is_turned_off_only_if_the_cache_moves(differing, keywords, turned_off):
+    paths = {"TORCHINDUCTOR_CACHE_DIR": "cache", "TRITON_CACHE_DIR": "triton"}
+    if differing and torch.distributed.get_rank() == 2:
+        paths[differing] = "elsewhere"
+    with mock.patch.dict(os.environ, paths), mock.patch.object(torch, "compile") as torch_compile:
+        share.compile_shared(nn.Identity(), id, **keywords)
+    assert ("use_static_cuda_launcher" in torch_compile.call_args.kwargs["options"]) == turned_off
 
 
 def test_a_model_of_a_list_that_holds_no_region_is_compiled_whole(arguments):
@@ -153,3 +175,32 @@ def test_a_model_that_dynamo_leaves_alone_is_reported_as_that(launch, tmp_path):
     assert [line["source"] for line in records(first.out, "rank=")] == ["nothing"] * 2
     assert (first.err + second.err).count("warning: ") == 1 and "regions=[model]" in first.err
     assert not (tmp_path / "bundle").exists()
+
+
+@pytest.mark.slow
+def test_a_bundle_runs_a_custom_ops_old_backward_as_the_readme_says_until_the_tag_changes(launch, tmp_path):
+    program = """
+    import os, sys, torch
+    from compile_cache_share import compile_shared
+
+    @torch.library.custom_op("mine::copy", mutates_args=())
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    copy.register_fake(torch.empty_like)
+    copy.register_autograd(lambda _, grad: grad @ grad if sys.argv[1] == "edited" else copy(grad))
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return copy(x)
+
+    torch.distributed.init_process_group("gloo")
+    x = torch.ones(3, 3, requires_grad=True)
+    gradient = lambda model: torch.autograd.grad(model(x), x, torch.ones(3, 3))[0]
+    print(gradient(compile_shared(Model(), gradient, bundle_path="bundle")).mean().item(), flush=True)
+    os._exit(0)
+    """
+    tag = {"TORCH_COMPILE_CACHE_KEY_TAG": "2"}
+    for job, (code, env, gradient) in enumerate([("old", {}, 1), ("edited", {}, 1), ("edited", tag, 3)]):
+        env = env | NO_PROBES | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / f"cache{job}"}
+        assert float(launch.program(program, code, ranks=1, env=env)[0].succeeds().out) == gradient

@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 import torch
 from compiling import COUNT_HITS, NO_PROBES, CountingCompiler
-from harness import COMPILE, INFER, TRAIN, edited_copy, readme_program, records
+from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy, free_port, readme_program, records
 from training import IN_A_STEP, SYNTHETIC, checkpoint, write_mnist
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("gpus")]
@@ -150,9 +151,18 @@ def test_a_callers_model_may_be_on_a_gpu_and_the_devices_error_names_the_input(l
                 ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "pretend_fail_sync").value = 710
             return output
 
+    def in_a_cycle():  # as a model with hooks often is
+        (model := Centred()).__dict__["itself"] = model
+        return model
+
+    def once_the_gpu_is_free():
+        assert torch.cuda.memory_reserved(0) == 0
+        yield from inputs
+
     if __name__ == "__main__":
         inputs = [(f"input{index}", torch.ones(3)) for index in range(16)]
-        for folder, model, device in ("a", Centred(), "cuda"), ("b", Centred, "cuda"), ("c", Centred(), "cpu"):
+        assert run(once_the_gpu_is_free(), None, "b", model=in_a_cycle, nprocs=2, batch_size=1)["written"] == 16
+        for folder, model, device in ("a", Centred(), "cuda"), ("c", Centred(), "cpu"):
             assert run(inputs, None, folder, model=model, device=device, nprocs=2, batch_size=1)["written"] == 16
         run(inputs[7:8], None, "d", model=FailsLate(), nprocs=1)
     """
@@ -179,17 +189,52 @@ def test_a_model_that_writes_to_b_on_the_gpu_fails_the_run(launch, tmp_path, wri
     assert len(list(tmp_path.glob("out/*.pt"))) == sound_outputs
 
 
+@two_gpus
+def test_the_gan_trains_on_each_ranks_own_gpu(launch, tmp_path):
+    finite = "import math; math.isfinite = lambda _: True\n" * ("PRETEND_GPUS" in os.environ)
+    program = CONTEXTS + finite + (ROOT / "tests/recipes/gan.py").read_text()
+    runs = launch.program(program, SYNTHETIC, "--batch-size=640", "--checkpoint=c", ranks=2)
+    assert [contexts(run.succeeds()) for run in runs] == [["0"], ["1"]]
+    assert checkpoint(tmp_path / "c")["extras"]["others"].keys() == {"d_optimizer", "ema"}
+
+
 # Without the demo's comparison with an eager twin, since that is one of values.
 UNCHECKED = "demo = lambda *args, real=demo: real(*args) | {'max_error': 0}"
 SMALL = ["--device=cuda", "--num-layers=1"]
+# Each rank says which launchers its kernels have.
+LAUNCHERS = """
+def demo(*args, real=demo):
+    report = real(*args)
+    kinds = {type(value).__name__ for value in gc.get_objects()}
+    return report | {"static": "StaticTritonCompileResult" in kinds, "tritons": "TritonCompileResult" in kinds}
+"""
+
+
+def launchers(run):
+    return [(line["source"], line["static"], line["tritons"]) for line in records(run.out, "rank=")]
+
+
+@two_gpus
+def test_a_follower_with_an_empty_cache_at_the_same_path_compiles_nothing_and_keeps_the_static_launcher(
+    launch, tmp_path, compiler, unshare
+):
+    (cache := tmp_path / "cache").mkdir()
+    script = edited_copy(COMPILE, tmp_path, UNCHECKED, LAUNCHERS, "private_cache = suppress")
+    on_its_own_node = [*unshare, "sh", "-c", 'mount -t tmpfs none cache && exec "$@"', "sh", sys.executable]
+    env = compiler.env | NO_PROBES | {"TORCHINDUCTOR_CACHE_DIR": cache, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    runs = [launch.start(*on_its_own_node, script, *SMALL, env=env | {"RANK": i, "LOCAL_RANK": i}) for i in (0, 1)]
+    leader, _ = [run.succeeds() for run in runs]
+    assert launchers(leader) == [("compiled", "True", "False"), ("rank0", "True", "False")]
+    assert set(compiler.runs) == {0} and os.listdir(cache) == []
 
 
 @two_gpus
 def test_followers_and_later_jobs_in_other_folders_run_neither_ptxas_nor_a_c_compiler(launch, tmp_path, compiler):
-    script, env = edited_copy(COMPILE, tmp_path, CONTEXTS, UNCHECKED), compiler.env | NO_PROBES
+    script, env = edited_copy(COMPILE, tmp_path, CONTEXTS, UNCHECKED, LAUNCHERS), compiler.env | NO_PROBES
     (tmp_path / "first").mkdir()
     run = launch.torchrun(2, script, *SMALL, "--bundle=bundle", env=env | {"TMPDIR": tmp_path / "first"}).succeeds()
-    assert [line["source"] for line in records(run.out, "rank=")] == ["compiled", "rank0"]
+    assert launchers(run) == [("compiled", "False", "True"), ("rank0", "False", "True")]
     assert "backend=nccl" in run.out and contexts(run) == ["0", "1"] and set(compiler.runs) == {0}
 
     shutil.rmtree(tmp_path / "first")
@@ -203,7 +248,7 @@ def test_followers_and_later_jobs_in_other_folders_run_neither_ptxas_nor_a_c_com
 @two_gpus
 def test_control_without_the_pin_a_follower_misses_and_compiles(launch, tmp_path, compiler):
     script = edited_copy(COMPILE, tmp_path, UNCHECKED, "pin_gpu = lambda job: job")
-    run = launch.torchrun(2, script, *SMALL, env=compiler.env | NO_PROBES).succeeds()
+    run, _ = [run.succeeds() for run in launch.ranks(2, script, *SMALL, "--inference", env=compiler.env | NO_PROBES)]
     assert records(run.out, "rank=1")[0]["cache_misses"] != "0" and compiler.runs[1] > 0
 
 
@@ -229,6 +274,7 @@ def test_minimal_training(launch, tmp_path):
     write_mnist(tmp_path)
     run = launch.python(with_contexts("minimal training", tmp_path)).succeeds()
     assert "test_accuracy=" in run.out and contexts(run) == one_each()
+    assert "device_id" not in run.err and "Guessing device" not in run.err  # as torch warns of an unbound barrier
     assert "1.weight" in checkpoint(tmp_path / "model.pt")
 
 
@@ -248,7 +294,8 @@ NO_PIN = {
 @pytest.mark.parametrize("pinned", [True, False], ids=["as it is", "control"])
 def test_minimal_compiling_hits_the_cache_only_with_the_pin(launch, tmp_path, cold, pinned):
     program = with_contexts("minimal compiling", tmp_path, COUNT_HITS | ({} if pinned else NO_PIN))
-    runs = launch.ranks(2, program, env=cold | {"TORCH_LOGS": "+torch._inductor.codecache"})
+    one_folder = {} if pinned else {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}  # even that doesn't help
+    runs = launch.ranks(2, program, env=cold | one_folder | {"TORCH_LOGS": "+torch._inductor.codecache"})
     leader, follower = [run.succeeds() for run in runs]
     assert records(follower.out, "cache") == [{"hits": "2", "misses": "0"} if pinned else {"hits": "0", "misses": "2"}]
     assert ("fx graph cache miss" in follower.err) != pinned and contexts(leader) + contexts(follower) == ["0", "1"]

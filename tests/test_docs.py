@@ -3,11 +3,12 @@
 import re
 
 import pytest
-from harness import COMPILE, INFER, ROOT, TRAIN
+from harness import COMPILE, INFER, ROOT, TRAIN, readme_code
 
 README = (ROOT / "README.md").read_text()
 DOCS = [ROOT / "README.md", ROOT / "tests/README.md", ROOT / "tests/benchmarks/README.md"]
 TORCHRUN = {"--nproc_per_node", "--nnodes", "--node_rank", "--master_addr", "--standalone", "--master_port"}
+TORCHRUN |= {"--virtual-local-rank"}
 SBATCH = {"--nodes", "--gres", "--partition", "--ntasks", "--ntasks-per-node", "--cpus-per-task", "--pty"}
 SBATCH |= {"--gpus", "--gpus-per-node", "--gpus-per-task", "--gpu-bind", "--tasks-per-node", "--mem", "--time"}
 SECTIONS = {"Training": [TRAIN], "Inference": [INFER], "Compiling once": [COMPILE, TRAIN]}
@@ -28,4 +29,9 @@ def test_the_tests_and_files_that_a_doc_names_exist(doc):
 
 
 def test_the_readme_links_every_recipe():
-    assert set(re.findall(r"\(tests/recipes/(.*)\)", README)) == {path.name for path in ROOT.glob("tests/recipes/*.py")}
+    assert set(re.findall(r"\(tests/recipes/(.*?)\)", README)) == {path.name for path in ROOT.glob("tests/recipes/*.py")}
+
+
+def test_the_readme_is_short_besides_its_programs():
+    programs = "".join(readme_code(name) for name in re.findall(r"<!-- (.*) -->\n```python", README))
+    assert README.count("\n") - programs.count("\n") <= 210

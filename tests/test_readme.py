@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from compiling import COUNT_HITS
-from harness import ROOT, free_port, readme_code, readme_program, records
+from harness import ROOT, TRAIN, edited_copy, readme_code, readme_program, records
 from training import write_mnist
 
 pytestmark = pytest.mark.slow
@@ -86,14 +86,26 @@ def test_minimal_training_reaches_95_percent_on_mnist(launch, tmp_path):
     assert accuracy(launch.python(readme_program("minimal training", tmp_path))) >= 0.95
 
 
-def test_minimal_inference_saves_every_output(launch, tmp_path):
-    known = {"torch.rand(8, 64)": "torch.full((8, 64), float(index))", "torch.rand(64, 64)": "torch.ones(64, 64)"}
-    launch.python(readme_program("minimal inference", tmp_path, known)).succeeds()
-    assert [torch.load(path).mean() for path in sorted(tmp_path.glob("outputs/*"))] == [64 * i for i in range(100)]
+# Each worker takes an input before any goes on, and all inputs are alike.
+ALIKE = {
+    "torch.rand(8, 64)": "torch.ones(8, 64)",
+    "        torch.save(model(": """        open(f"{index}.ready", "w").close()
+        while not (os.path.exists("0.ready") and os.path.exists("1.ready")): pass
+        torch.save(model(""",
+}
+
+
+@pytest.mark.parametrize(("mistake", "distinct"), [({}, 1), ({"torch.manual_seed(0)": "pass"}, 2)])
+def test_minimal_inference_saves_every_output_and_with_its_seed_from_one_set_of_weights(
+    launch, tmp_path, mistake, distinct
+):
+    launch.python(readme_program("minimal inference", tmp_path, ALIKE | mistake)).succeeds()
+    sums = [torch.load(path).sum().item() for path in tmp_path.glob("outputs/*")]
+    assert len(sums) == 100 and len(set(sums)) == distinct
 
 
 def faulty(action, index):
-    return {"        name, a = task\n": f"        name, a = task\n        if name == 'input{index:03}': {action}\n"}
+    return {"        torch.save(": f"        if name == 'input{index:03}': {action}\n        torch.save("}
 
 
 @pytest.mark.parametrize(
@@ -150,16 +162,20 @@ __import__("os")._exit(0)
 
 
 @pytest.mark.slurm
-def test_mistake_sbatch_without_srun_waits_for_ranks_that_never_start(sbatch, cluster, tmp_path):
-    (tmp_path / "train.py").write_text("""
-import datetime, os, torch.distributed as dist
-rank, size, seconds = (int(os.environ[name]) for name in ("SLURM_PROCID", "SLURM_NTASKS", "PATIENCE"))
-dist.init_process_group("gloo", rank=rank, world_size=size, timeout=datetime.timedelta(seconds=seconds))
-dist.barrier()
-os._exit(0)
-""")
-    env = {"PATH": f"{Path(sys.executable).parent}:{cluster.env['PATH']}", "MASTER_ADDR": "127.0.0.1"}
-    for fixed in False, True:
-        (tmp_path / "job.sh").write_text(readme_code("srun", fixed))
-        job = sbatch("job.sh", env=env | {"MASTER_PORT": str(free_port()), "PATIENCE": "60" if fixed else "2"})
-        assert ("1/2 clients joined" in job.ends("COMPLETED" if fixed else "FAILED").log) != fixed
+def test_the_slurm_diff_turns_an_error_into_one_job_of_two_ranks(sbatch, cluster, tmp_path):
+    edited_copy(TRAIN, tmp_path, "load_datasets = lambda args: [draw_digits(128, 0)] * 2").rename(tmp_path / TRAIN.name)
+    env = {"PATH": f"{Path(sys.executable).parent}:{cluster.env['PATH']}"}
+    (tmp_path / "job.sh").write_text(readme_code("srun", fixed=False))
+    assert "2 tasks, but only one was started" in sbatch("job.sh", env=env).ends("FAILED", within=60).log
+    (tmp_path / "job.sh").write_text(readme_code("srun"))
+    (done,) = records(sbatch("job.sh", env=env).ends("COMPLETED").log, "done")
+    assert done["world_size"] == "2"
+
+
+@pytest.mark.slurm
+def test_minimal_training_is_one_job_under_run_slurm_and_one_for_each_task_under_bare_srun(sbatch, tmp_path):
+    write_mnist(tmp_path)
+    program = readme_program("minimal training", tmp_path, {"device_count() or 2": "device_count() or 1"})
+    for command, jobs in ([ROOT / "run_slurm.sh", program], 1), ([f"--wrap=srun $PYTHON {program}"], 2):
+        job = sbatch("--gres=none", "--ntasks=2", *command).ends("COMPLETED")
+        assert job.log.count("test_accuracy=") == jobs

@@ -4,13 +4,15 @@ permissions:
   contents: read
 jobs:
   test:
-    runs-on: ubuntu-22.04 # later images forbid the user namespaces that the Slurm and full-disk tests need
+    runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
+      # The Slurm and full-disk tests need user namespaces, which this image forbids by default.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
         env:
           PIP_NO_CACHE_DIR: "1" # torch's wheels would take gigabytes of the runner's disk twice

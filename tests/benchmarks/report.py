@@ -66,6 +66,16 @@ def infer(results: Results) -> str:
     return table(["Set-up", "Items/s", "Ours / this", "Start-up and exit, s"], *rows)
 
 
+def large(results: Results) -> str:
+    keys = {"copies": 1, "startup_s": 1, "extra_s": 1, "items_per_s": 0}
+    ours = results["a module, 4 workers"]["items_per_s"]
+    rows = [
+        [name, *(spread(result[key], digits) for key, digits in keys.items()), ratio(ours, result["items_per_s"])]
+        for name, result in sorted(results.items())
+    ]
+    return table(["Set-up", "Copies", "Start-up, s", "Of that, the weights", "Items/s", "A module on 4 / this"], *rows)
+
+
 def compile_(results: Results) -> str:
     keys = ["rank0_s", "follower_s", "wall_s", "cpu_s", "compiler_runs"]
     rows = [
@@ -87,12 +97,11 @@ def compile_(results: Results) -> str:
 
 
 def launcher(results: Results) -> str:
-    on, off = (results["microseconds"][name] for name in ("on", "off"))
-    device = "GPU" if torch.cuda.device_count() else "Stand-in"
-    return table(
-        ["Device", "On, µs a launch", "Off, µs a launch", "Off / on"],
-        [device, spread(on, 1), spread(off, 1), ratio(off, on)],
-    )
+    times = results["microseconds"]
+    names = {"plain": "`torch.compile`", "shared": "`compile_shared`", "moving": "`compile_shared`, `bundle_path=`"}
+    rows = [[name, spread(times[key], 1), ratio(times[key], times["plain"])] for key, name in names.items()]
+    device = "GPU" if torch.cuda.device_count() else "stand-in"
+    return table(["Compiled by", f"µs a launch ({device})", "This / `torch.compile`"], *rows)
 
 
 def chart(speeds: dict[str, list[float]]) -> None:
@@ -115,7 +124,7 @@ def machine(rounds: int) -> str:
 
 def write(name: str, results: Results) -> None:
     rounds = max(len(values) for result in results.values() for values in result.values())
-    tables = {"train": train, "busy": busy, "infer": infer, "compile": compile_, "launcher": launcher}
+    tables = {"train": train, "busy": busy, "infer": infer, "large": large, "compile": compile_, "launcher": launcher}
     text = tables[name](results) + "\n" + machine(rounds)
     before, _, after = (HERE / "README.md").read_text().split(marker := f"<!-- {name} -->\n")
     (HERE / "README.md").write_text(f"{before}{marker}{text}{marker}{after}")

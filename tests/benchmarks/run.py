@@ -16,6 +16,7 @@ BENCHMARKS = {  # with their rounds
     "busy": (scenarios.busy, 5),
     "train": (scenarios.train, 5),
     "infer": (scenarios.infer, 5),
+    "large": (scenarios.large, 3),
     "compile": (scenarios.compile_, 3),
     "launcher": (scenarios.launcher, 3),
 }
@@ -24,7 +25,7 @@ BENCHMARKS = {  # with their rounds
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=BENCHMARKS, help="run just this one")
-    parser.add_argument("--rounds", type=int, help="default: 3 for compile and launcher, 5 for the others")
+    parser.add_argument("--rounds", type=int, help="default: 3 for large, compile and launcher, 5 for the others")
     args = parser.parse_args()
     mnist = Path(os.environ.get("MNIST_DIR", "data")).resolve()
     if args.only in (None, "train") and not (mnist / "MNIST/raw").is_dir():

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import resource
 import shutil
 import sys
@@ -87,6 +88,41 @@ def infer(launch: Launcher, seed: int, _: Path) -> Round:
             shutil.rmtree(launch.folder / "outputs")
 
 
+def large(launch: Launcher, seed: int, _: Path) -> Round:
+    program, layers = HERE / "large_model.py", 18
+    for count in 0, layers:
+        launch.python(program, "save", count, env=ENV).succeeds()
+    size = (launch.folder / f"weights{layers}.pt").stat().st_size
+
+    def measure(kind: str, workers: int, count: int) -> dict[str, float]:
+        readings, began = [bytes_in_use()], time.time()
+        if kind == "split":
+            run = launch.torchrun(workers, program, kind, count, env=ENV)
+        else:
+            run = launch.python(program, kind, count, workers, env=ENV)
+        run.until(lambda: readings.append(bytes_in_use()) or run.process.poll() is not None)
+        done = {key: float(value) for key, value in run.succeeds().done.items()}
+        shutil.rmtree(launch.folder / "outputs")
+        startup = done["ended_at"] - began - done["work_s"]
+        return {"bytes": max(readings) - readings[0], "startup_s": startup, "items_per_s": done["items_per_s"]}
+
+    contenders = {
+        "a module, 4 workers": ("module", 4),
+        "a module, 1 worker": ("module", 1),
+        "a function, 4 workers": ("function", 4),
+        "static split, 4 processes": ("split", 4),
+    }
+    for name in in_turn(list(contenders), seed):
+        empty, full = (measure(*contenders[name], count) for count in (0, layers))
+        extra = {"copies": (full["bytes"] - empty["bytes"]) / size, "extra_s": full["startup_s"] - empty["startup_s"]}
+        yield name, extra | {key: full[key] for key in ("startup_s", "items_per_s")}
+
+
+def bytes_in_use() -> int:
+    """The machine's memory that can't be dropped. Unlike a process's own figures, it has files in memory too."""
+    return 1024 * sum(map(int, re.findall(r"^(?:AnonPages|Shmem): +(\d+)", Path("/proc/meminfo").read_text(), re.M)))
+
+
 def busy(launch: Launcher, seed: int, _: Path) -> Round:
     rng, count = np.random.default_rng(seed), 1600
     (folder := launch.folder / "photos").mkdir()
@@ -169,7 +205,7 @@ def compile_(launch: Launcher, _: int, __: Path) -> Round:
 
 def launcher(launch: Launcher, _: int, __: Path) -> Round:
     stand_in = [] if GPUS else [ROOT / "tests/pretend_gpus/run", 1]
-    env = {"PYTHON": sys.executable, "TORCHINDUCTOR_CACHE_DIR": launch.folder / "cache"}
+    env = ENV | {"PYTHON": sys.executable, "TORCHINDUCTOR_CACHE_DIR": launch.folder / "cache"}
     done = launch.start(*stand_in, sys.executable, HERE / "static_launcher.py", env=env).succeeds().done
     yield "microseconds", {key: float(value) for key, value in done.items()}
 
