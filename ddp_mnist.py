@@ -14,22 +14,23 @@ state are functions of (seed, step), and the ranks take every other decision tog
 
 The launcher, the number of ranks and --micro-batch-size change the result only by rounding, unless
 your task draws noise (dropout, augmentation) or couples the samples of a batch (BatchNorm, a
-contrastive loss, a class-weighted mean): see compute_metrics. A resume on as many ranks is exact,
-unless --workers draw noise or GPU kernels are not deterministic.
+contrastive loss, a class-weighted mean): see compute_metrics. SIGTERM saves and stops. A resume on
+as many ranks is exact, unless --workers draw noise or GPU kernels are not deterministic.
 
 Part 1 is your task. Part 2 is the loop, for you to edit. Part 3 is the machinery, and opens with
 Run, which is all that the loop calls. The demo's data comes last, and can be deleted. Or leave this
-file alone, and end one of your own with ddp_mnist.main(build_model=build_model, fit=fit).
+file alone, and call ddp_mnist.main(build_model=build_model, fit=fit) from one of your own, under
+`if __name__ == "__main__"`.
 """
 
 import argparse
 import copy
 import faulthandler
+import functools
 import gc
 import gzip
 import hashlib
 import inspect
-import io
 import itertools
 import math
 import os
@@ -48,9 +49,10 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
@@ -142,19 +144,8 @@ def lr_factor(step: int, total: int) -> float:
 # ==== 2. The loop =================================================================================
 
 
-class Job(NamedTuple):
-    """This process's place among the copies of the script that were launched."""
-
-    launcher: str = "python"
-    rank: int = 0
-    world_size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
-    gpus_bound: bool = False  # the GPUs that this process sees are its alone
-
-
 def fit(run: "Run") -> None:
-    """Add, move and skip lines as you like. Run's docstrings say what else it offers.
+    """Add, move and skip lines as you like. For several losses, as in a GAN, see Run.micro_batches.
 
     All ranks must make the same calls of `run`, and `continue`, `break` or `return` alike, or the
     job hangs. They get the same `loss` and `metrics` to decide by. Only printing and writing files
@@ -170,8 +161,8 @@ def fit(run: "Run") -> None:
     ddp = DistributedDataParallel(run.model_with_loss, gradient_as_bucket_view=True)
 
     for epoch in run.epochs():
-        # To unfreeze, do so here under `if epoch >= N and <still frozen>`, and wrap in DDP again.
-        # Not `== N`: a resume skips the earlier epochs.
+        # To unfreeze what build_model froze, do so here under `if epoch >= N and <still frozen>`,
+        # and wrap in DDP again. Not `== N`: a resume skips the earlier epochs.
         for step in run.steps(epoch):  # seeds each step; saves and stops between steps
             loss = run.backward(ddp)  # noqa: F841
             # The gradients and `loss` are now means over all ranks' items. Clip here.
@@ -185,12 +176,12 @@ def fit(run: "Run") -> None:
 
         metrics = run.test(epoch)  # noqa: F841
         # Keep a best model here, with run.save_weights and a score in run.state, or `break`.
-        # A resume at an epoch's end runs these lines again, with all as it was before them, and
-        # takes no step first. So use run.step here, and not `step` or `loss`. A resume also redoes
-        # the steps since the last save, so replace files whole, and don't append to them.
+        # A resume may run these lines again with no step before them, so `step` and `loss` may be
+        # undefined here: use run.step. It also redoes all since the last save, which run.state
+        # doesn't remember but a file does. So replace files whole, and don't append to them.
 
 
-def shards(size: int, steps: range, job: Job, args: argparse.Namespace) -> Iterator[list[int]]:
+def shards(size: int, steps: range, job: "Job", args: argparse.Namespace) -> Iterator[list[int]]:
     """This rank's part of each step's batch. All ranks take every step, so none waits in vain.
 
     A sampler of your own goes here. Let each batch depend only on args.seed and its step, which
@@ -206,6 +197,17 @@ def shards(size: int, steps: range, job: Job, args: argparse.Namespace) -> Itera
 
 
 # ==== 3. Machinery: the run, testing, loading, saving and launching ===============================
+
+
+class Job(NamedTuple):
+    """This process's place among the copies of the script that were launched."""
+
+    launcher: str = "python"
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    gpus_bound: bool = False  # the GPUs that this process sees are its alone
 
 
 class Run:
@@ -293,7 +295,8 @@ class Run:
         """The steps up to that epoch's end. Each is checked and saved when your lines have ended.
 
         A step that you leave by `break` or `return` is saved by the next test, epoch or step, or
-        else when fit returns. The next steps() goes on from there, and so does a rerun.
+        else when fit returns, unless you change the weights before that. The next steps() goes on
+        from there, and so does a rerun. So to test every N steps, don't `break`: just call `test`.
         """
         self._end_step(left=True)
         upcoming = self._upcoming or self._open()
@@ -309,6 +312,8 @@ class Run:
                     # rank has raised, it would wait for the others for ever.
                     self._among_steps = False
                     self._seconds += time.monotonic() - began
+                    if self._current:
+                        self._current.sums_when_left = _sum_each_weight(self.model)
         self._seed(self.step, 1)  # so that the lines at an epoch's end draw the same in a resume
 
     def backward(self, ddp: DistributedDataParallel, scaler: Any = None) -> Tensor:
@@ -356,26 +361,34 @@ class Run:
     def micro_batches(self) -> Iterator[Any]:
         """This rank's part of this step's batch, on the device, for a step of your own making.
 
-        Zero the gradients, and multiply each summed loss by job.world_size / args.batch_size. Ranks
-        may get unequal numbers of micro-batches, so run all but the last under ddp.no_sync(). On 3
-        or more ranks, an exact resume needs a throwaway backward pass through each DDP before the
-        loop, on first_batch(). A second call in one step gives the same micro-batches.
+        Wrap each model that has an optimizer in a DDP of its own, and for each loss:
+
+            ddp.zero_grad()
+            for batch in batches:  # list(run.micro_batches()), since a second call reads them anew
+                # Ranks may get unequal numbers of micro-batches, so each must exchange just once.
+                with nullcontext() if batch is batches[-1] else ddp.no_sync():
+                    (losses(batch).sum() * run.job.world_size / run.args.batch_size).backward()
+
+        DDP rounds its first backward pass differently, so for an exact resume do that once on
+        [run.first_batch()]. Do so before run.resume, which undoes what it did to BatchNorm.
         """
         step = self._step_under_way()
-        for index in range(len(step.parts)):
-            if index == len(step.read):
-                step.read.append(next(step.unread))
-            yield _move(step.read[index], self.device)
+        batches = step.unread
+        if step.was_read:
+            batches = load(self._dataset, step.parts, self.device, self.args.workers)
+        step.was_read = True
+        for batch in batches:
+            yield _move(batch, self.device)
 
     def first_batch(self) -> Any:
-        """One micro-batch on the device, for a warm-up or a compile. No step is changed by it."""
+        """One micro-batch on the device, for a warm-up or a compile. It uses up no step's batch."""
         with self._aside():
             return _first_batch(self)
 
     def test(self, epoch: int, keep: Container[str] = ()) -> dict[str, Any]:
         """For each key of compute_metrics, its mean; or, if in `keep`, every value, in order.
 
-        Call it anywhere in the loop. It prints a line, with the epoch's loss= at an epoch's end.
+        Call it anywhere in the loop. It prints a line, which at an epoch's end has backward's loss.
         """
         in_a_step = self._among_steps
         if not in_a_step:
@@ -468,19 +481,23 @@ class Run:
         for _ in step.unread:  # or after a `continue`, the next step would get this one's batch
             pass
         if left or self._stopping or not step.is_checked:
-            self._check_and_save(step, must_save=left)
+            self._check_and_save(step, left)
 
-    def _check_and_save(self, step: "_Step", must_save: bool) -> None:
+    def _check_and_save(self, step: "_Step", left: bool) -> None:
         path = self.args.checkpoint
         step.is_checked = True
         self._bar.update(self.step - self._bar.n)
         if step.loss is None:  # otherwise the ranks have told each other in `backward`
             self._stopping = any(gather(self._got_sigterm))
         epoch_ends = self.step % self._per_epoch == 0  # save first, so that a test can lose no step
-        must_save = must_save or epoch_ends or self._stopping
+        must_save = left or epoch_ends or self._stopping
         save_due = path and (must_save or self.step % self.args.checkpoint_every == 0)
-        if must_save or save_due or self.step % 50 == 0:  # not always: it waits for the device
-            self._add_up_losses()
+        check_due = must_save or save_due or self.step % 50 == 0  # a check waits for the device
+        if left:
+            save_due = self._is_fit_to_save(step) and save_due
+        elif check_due and not all(gather(self._add_up_losses())):
+            problem = f"the loss or the weights are not finite at step {self.step}."
+            raise Stop(f"{problem} Lower --lr, or check the data.")
         if save_due and self._optimizer is not None:
             others = {name: other.state_dict() for name, other in self._others.items()}
             extras = dict(state=self.state, sums=self._sums, settings=self._settings, others=others)
@@ -488,23 +505,32 @@ class Run:
         if self._stopping:
             raise self._stopped()
 
-    def _add_up_losses(self) -> None:
-        """Stops the run if the weights, or a loss that they were trained on, are not finite."""
+    def _is_fit_to_save(self, step: "_Step") -> bool:
+        """The loop may have been left because it diverged, or to swap, merge or cast weights."""
+        now = _sum_each_weight(self.model)
+        then = step.sums_when_left or now
+        is_unchanged = [total.item() for total in then] == [total.item() for total in now]
+        is_fit = all(gather(self._add_up_losses() and is_unchanged))
+        if not is_fit and self.args.checkpoint and self.job.rank == 0:
+            warn(
+                f"the checkpoint stays as it was: since step {self.step}, at which the loop was"
+                " left, the weights have been changed, or they are not finite."
+            )
+        return is_fit
+
+    def _add_up_losses(self) -> bool:
+        """Returns whether the weights, and each loss that they were trained on, are finite."""
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        is_sound = math.isfinite(nn.utils.get_total_norm(trained))
+        is_finite = math.isfinite(nn.utils.get_total_norm(trained))
         for loss in self._losses:
             total = float(loss.total)
             if math.isfinite(total):
                 self._sums.update(loss=total, items=loss.items)
                 self._bar.set_postfix(loss=total / max(loss.items, 1), refresh=False)
             elif loss.was_applied and not loss.is_scaled:  # a GradScaler skips such a step itself
-                is_sound = False
+                is_finite = False
         self._losses.clear()
-        if not all(gather(is_sound)):
-            raise Stop(
-                f"the loss or the weights are not finite at step {self.step}."
-                " Lower --lr, or check the data."
-            )
+        return is_finite
 
     def _note_optimizer_step(self, *_: object) -> None:
         if self._current and self._current.loss:
@@ -550,9 +576,16 @@ class _Loss:
 class _Step:
     parts: list[list[int]]  # the indices of each of this rank's micro-batches
     unread: Iterator[Any]  # read only when needed, so that they draw their noise in one order
-    read: list[Any] = field(default_factory=list)
+    was_read: bool = False
     loss: _Loss | None = None
     is_checked: bool = False
+    sums_when_left: list[Tensor] | None = None  # of the weights, at a `break` or `return`
+
+
+def _sum_each_weight(model: nn.Module) -> list[Tensor]:
+    """Enough to tell whether they change. Quantised ones may have no sum, and are left out."""
+    weights = [p for p in model.parameters() if type(p) is nn.Parameter and p.element_size() > 1]
+    return [weight.detach().sum() for weight in weights]
 
 
 def train(
@@ -647,7 +680,7 @@ class _ModelWithLoss(nn.Module):
         self.bf16 = run.args.bf16
 
     def forward(self, batch: Any) -> Tensor:
-        with torch.autocast(self.device_type, torch.bfloat16) if self.bf16 else nullcontext():
+        with torch.autocast(self.device_type, torch.bfloat16, enabled=self.bf16):
             loss = compute_metrics(self.model, batch)["loss"]
         if not loss.requires_grad and loss.numel() == 0:
             # A batch with no items. The other ranks would wait for ever for our gradients, so
@@ -691,7 +724,7 @@ def _warm_up(ddp: DistributedDataParallel, batch: Any) -> None:
     _weights_of[ddp] = list(ddp.parameters())
 
 
-@cache  # once for each process
+@functools.cache  # once for each process
 def _watch_for_unfreezing() -> None:
     """DDP exchanges the gradients of only those parameters that needed one when it was made."""
 
@@ -1059,13 +1092,13 @@ def save(
 def _unloadable(nest: Any) -> list[str]:
     """The classes in it that torch.load refuses with weights_only=True."""
     without_tensors = _map(lambda _: None, nest, lambda value: type(value) is Tensor)
-    file = io.BytesIO()
+    file = BytesIO()
     torch.save(without_tensors, file)
     file.seek(0)
     return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
 
 
-@cache
+@functools.cache
 def _warn_once(text: str) -> None:
     warn(text)
 
@@ -1117,7 +1150,7 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
     try:
         train_set, test_set = load_in_turn(job, args)
         seed_everything(device, args.seed)
-        model = build_model(args=args) if _takes_flags(build_model) else build_model()
+        model = build_model(args=args) if _takes_flags(build_model, args) else build_model()
         steps, speed = train(model.to(device), train_set, job, device, args, test_set, report)
         _Run.end_latest()
     except Stop as stop:
@@ -1132,14 +1165,17 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
         emit("done", dataset=name_of(train_set), world_size=size, steps=steps, **report)
 
 
-def _takes_flags(build: Callable) -> bool:
+def _takes_flags(build: Callable, args: argparse.Namespace) -> bool:
     """Not if it has *args, or an `args` with a value of its own, as partial(make, args=config)."""
     named = inspect.signature(build).parameters.get("args")
     if not named or named.kind not in (named.POSITIONAL_OR_KEYWORD, named.KEYWORD_ONLY):
         return False
     if isinstance(build, partial) and "args" in build.keywords:
         return False
-    return named.default is named.empty or isinstance(named.default, argparse.Namespace | None)
+    if named.default is None or named.default is named.empty:
+        return True
+    # A default that has nothing but flags only stands in for them.
+    return hasattr(named.default, "__dict__") and vars(named.default).keys() <= vars(args).keys()
 
 
 def _prepare_device(job: Job, args: argparse.Namespace) -> torch.device:
@@ -1544,7 +1580,7 @@ class _Run(Run):
     def after_step(self, loss: Tensor) -> None:
         """Later lines of the step may count on its checkpoint, so this doesn't wait for its end."""
         if self._current:
-            self._check_and_save(self._current, must_save=False)
+            self._check_and_save(self._current, left=False)
 
     @classmethod
     def end_latest(cls) -> None:

@@ -17,7 +17,6 @@ loops around it. Part 3 is the machinery. The demo comes last, and can be delete
 """
 
 import argparse
-import copy
 import errno
 import faulthandler
 import gc
@@ -179,10 +178,11 @@ def run(
     can be repeated exactly, unless `load` or `collate` draws noise too.
 
     collate(inputs) makes one batch of a list, in a worker, and never in two threads at once. It
-    must keep the list's order, since row i of the output is saved for input i. Inputs may then be
-    anything that can be pickled, and only a Path goes through `load`. Whatever in the batch has a
-    .to() is moved by it, and other mappings reach the model as plain dicts. If collate pads,
-    outputs per token include the padding.
+    must keep the order, since row i is saved for input i. A sort in place is noticed and made up
+    for, but not one of a copy, or with every entry replaced. With collate, inputs may be anything
+    that can be pickled, and only a Path goes through `load`. Whatever in the batch has a .to() is
+    moved by it, and other mappings reach the model as plain dicts. If collate pads, outputs per
+    token include the padding.
 
     For a large model, give the module itself: the workers then share one copy of it in host memory.
     A function is called here and in each worker.
@@ -289,11 +289,9 @@ def worker(
         progress[index, _READY_AT] = time.time()
         writer = _threads(1, device)
         writing = writer.submit(write, [], 0)
-        for groups, inputs in _read_ahead(tasks, task, device):
+        for groups, inputs in _read_ahead(tasks, task, device, progress[index]):
             results = []
             for group, a in groups:
-                if isinstance(a, _Reordered):
-                    progress[index, _REORDERED] += 1
                 results += _infer(task, group, a, own_b, device)
             if _count_writes(tensors_of_b) != writes_to_b:
                 raise Stop(_WROTE_TO_B)
@@ -679,7 +677,9 @@ def _seed_cpu(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _read_ahead(batches: Queue, task: _Task, device: torch.device) -> Iterator[tuple[list, int]]:
+def _read_ahead(
+    batches: Queue, task: _Task, device: torch.device, progress: Tensor
+) -> Iterator[tuple[list, int]]:
     """Each batch of the queue as groups of (inputs by name, collated), and its size.
 
     This reads one batch ahead, so with only a few batches, one worker may take another's.
@@ -687,16 +687,25 @@ def _read_ahead(batches: Queue, task: _Task, device: torch.device) -> Iterator[t
     prefetcher = _threads(1, device)
     map_in_threads: Callable = _threads(task.readers, device).map if task.readers > 1 else map
 
-    def read_batch() -> tuple[list, int]:
-        batch = dict(pickle.loads(batches.get()))
+    def read(batch: dict[str, Any]) -> Iterator[tuple[dict[str, Any], Any]]:
         alike: dict[str, dict[str, Any]] = {}  # padding unequal shapes would change their outputs
         loaded = map_in_threads(partial(_read, task), batch, batch.values())
         for name, a in zip(batch, loaded, strict=True):
             if a is not None:
                 shape = "" if task.collate else repr(_map(lambda x: (x.shape, x.dtype), a))
                 alike.setdefault(shape, {})[name] = a
-        groups = [(inputs, _collate(task, inputs, device)) for inputs in alike.values()]
-        return groups, len(batch)
+        for inputs in alike.values():
+            a = _collate(task, inputs, device)
+            if isinstance(a, _Reordered):
+                progress[_REORDERED] += 1
+                for name in inputs:  # read anew, since collate may have edited them too
+                    yield from read({name: batch[name]})
+            else:
+                yield inputs, a
+
+    def read_batch() -> tuple[list, int]:
+        batch = dict(pickle.loads(batches.get()))
+        return list(read(batch)), len(batch)
 
     groups, count = prefetcher.submit(read_batch).result()
     while count:
@@ -724,12 +733,12 @@ def _read(task: _Task, name: str, item: Any) -> Any:
 _collating = threading.Lock()  # the model's thread collates retries, and tokenizers can't be shared
 
 
-class _Reordered(Unsuitable):
+class _Reordered:
     """collate has changed the order of its list, so the rows would get the wrong names."""
 
 
 def _collate(task: _Task, inputs: dict[str, Any], device: torch.device) -> Any:
-    """The batch, or else the error for _infer to deal with."""
+    """The batch; or _Reordered; or the error for _infer to deal with."""
     try:
         if task.collate:
             given = list(inputs.values())
@@ -809,9 +818,8 @@ def _copy_output(output: Any, names: list[str]) -> Any:
     """A copy on the CPU, since the model may reuse its buffers for the next batch."""
     if isinstance(output, list) and all(isinstance(entry, Mapping | str) for entry in output):
         output = _replace(_copy_to_cpu, output)
-        output = _replace(
-            copy.copy, output, lambda x: isinstance(x, np.ndarray | np.void | bytearray)
-        )
+        buffers = np.ndarray | np.void | bytearray
+        output = _replace(lambda x: x.copy(), output, lambda x: isinstance(x, buffers))
         shapes: list[tuple[int, ...]] = [(len(output),)]
     else:
         try:

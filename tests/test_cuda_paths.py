@@ -152,7 +152,8 @@ def test_a_callers_model_may_be_on_a_gpu_and_the_devices_error_names_the_input(l
             return output
 
     def in_a_cycle():  # as a model with hooks often is
-        (model := Centred()).__dict__["itself"] = model
+        model = Centred()
+        vars(model)["itself"] = model
         return model
 
     def once_the_gpu_is_free():

@@ -29,7 +29,9 @@ def test_the_tests_and_files_that_a_doc_names_exist(doc):
 
 
 def test_the_readme_links_every_recipe():
-    assert set(re.findall(r"\(tests/recipes/(.*?)\)", README)) == {path.name for path in ROOT.glob("tests/recipes/*.py")}
+    assert set(re.findall(r"\(tests/recipes/(.*?)\)", README)) == {
+        path.name for path in ROOT.glob("tests/recipes/*.py")
+    }
 
 
 def test_the_readme_is_short_besides_its_programs():

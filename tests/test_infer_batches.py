@@ -43,6 +43,7 @@ def test_lines_of_text_fill_their_batches_and_a_bad_one_is_named(tmp_path, capfd
         infer.run(inputs, None, tmp_path / "out", model=Embedder(), **options)
     errors = capfd.readouterr().err
     assert "5 is unsuitable: it cannot be collated (UnicodeEncodeError" in errors and "13 is unsuitable: too" in errors
+    assert errors.count("skips load=") == 1 and "0 is a string" in errors and "Give a Path" in errors
     for index in set(range(24)) - {5, 13}:
         output = torch.load(tmp_path / f"out/{index}.pt")
         assert (output["sum"], output["batch"]) == (sum(texts[index].encode()), 1 if index // 4 in (1, 3) else 4)
@@ -75,9 +76,11 @@ def test_values_reach_collate_untouched_and_a_model_may_return_strings(tmp_path,
         assert [(tmp_path / f"{kind}{index}").read_text() for kind in ("", "reused")] == [repr(value), f"[{index}]"]
 
 
-def longest_first(texts):
-    texts.sort(key=len, reverse=True)
-    return Texts(texts)
+def longest_first(letters):
+    for of_one in letters:
+        of_one.append("!")  # in place, which the second try must not see
+    letters.sort(key=len, reverse=True)
+    return Texts(map("".join, letters))
 
 
 class Texts(list):
@@ -94,11 +97,10 @@ class Shout(nn.Module):
 def test_a_collate_that_sorts_gives_each_output_its_own_name_and_one_warning(tmp_path, capfd):
     texts = {str(index): "a" * (index % 5) + "b" for index in range(40)}
     options = {"collate": longest_first, "encode": str.encode, "nprocs": 2, "batch_size": 4, "device": "cpu"}
-    infer.run(texts.items(), None, tmp_path, model=Shout(), load=Path.read_text, **options)
-    assert all((tmp_path / f"{name}.pt").read_text() == f"{text.upper()} on cpu" for name, text in texts.items())
-    strings, order = capfd.readouterr().err.splitlines()
-    assert "0 is a string, so it skips load=" in strings and "Path" in strings
-    assert "Keeping the order is faster" in order
+    infer.run([(name, list(text)) for name, text in texts.items()], None, tmp_path, model=Shout(), **options)
+    assert all((tmp_path / f"{name}.pt").read_text() == f"{text.upper()}! on cpu" for name, text in texts.items())
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert "Keeping the order is faster" in warning
 
 
 @pytest.mark.parametrize(

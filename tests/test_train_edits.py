@@ -137,6 +137,24 @@ def test_after_break_the_next_steps_go_on_from_there(spelling):
     assert_same_weights("c", "whole")
 
 
+@both_spellings
+@pytest.mark.parametrize("change", ["run.model[0].weight.data *= 2", "run.model.half()"])
+@on_three_ranks
+def test_weights_that_are_changed_after_the_loop_was_left_do_not_replace_the_checkpoint(spelling, change):
+    leave = {"step_end": "if step == 6: break", "epoch_end": f"if epoch == 2: {change}; break"}
+    result = train(spelling, replace={"run.test(epoch": "dict(epoch=epoch"}, **leave)
+    assert not result.failed and "the checkpoint stays as it was" in result.err and saved_step() == 4
+
+
+@both_spellings
+@on_three_ranks
+def test_a_loop_that_is_left_because_it_has_diverged_ends_well_and_keeps_the_checkpoint(spelling):
+    ruin = "if step == 5: run.model[0].weight.data *= math.inf"
+    leave = "if not loss.isfinite(): return" + " run.step, 1" * (spelling == "train")
+    result = train(spelling, step_start=ruin, after_backward=leave)
+    assert not result.failed and "the checkpoint stays as it was" in result.err and saved_step() == 4
+
+
 @on_three_ranks
 def test_a_sigterm_after_the_loop_was_left_does_not_lose_that_step():
     after_the_loop = {"run.test(epoch)": "None\n        break\n    sigterm(True)\n    time.sleep(0.1)"}
@@ -245,15 +263,26 @@ def test_a_call_that_cannot_work_stops_all_ranks_with_the_cause(edit, message):
 
 
 @on_three_ranks
-def test_looking_at_batches_changes_no_step():
-    look = """
-    run.first_batch()
-    first, again = ([inputs.tolist() for inputs, _ in run.micro_batches()] for _ in range(2))
-    assert first == again and list(map(len, first)) == [2, 2]
-    """
+def test_first_batch_changes_no_step():
     train(to="plain")
-    train(resumed="run.first_batch()", step_start="run.first_batch()", after_backward=look)
+    train(resumed="run.first_batch()", step_start="run.first_batch()", after_backward="run.first_batch()")
     assert_same_weights("c", "plain")
+
+
+@on_three_ranks
+def test_a_second_call_of_micro_batches_gives_the_same_samples_and_none_is_held():
+    look = """
+    first, again = ([(x[:, 0] - x[:, 1]).tolist() for x, _ in run.micro_batches()] for _ in range(2))
+    assert np.allclose(first, again, atol=1e-5) and np.shape(first) == (2, 2)
+    """
+    watch = """
+    def note(_, inputs):
+        assert sum(ref() is not None for ref in seen.values()) <= 1
+        seen[len(seen)] = __import__("weakref").ref(inputs[0])
+    run.model.register_forward_pre_hook(note)
+    """
+    assert not train(step_start=look).failed
+    assert len(train("fit", "--micro-batch-size=1", "--epochs=1", to="other", resumed=watch).seen) > 16
 
 
 @on_three_ranks
@@ -291,7 +320,8 @@ def test_a_sampler_of_ones_own_goes_through_shards_and_resumes_exactly():
     [
         ("lambda args: args", "flags"),
         ("lambda args=None: args", "flags"),
-        ("lambda args=argparse.Namespace(): args", "flags"),
+        ("lambda args=argparse.Namespace(lr=1): args", "flags"),
+        ("lambda args=argparse.Namespace(classes=2): vars(args)", {"classes": 2}),
         ("lambda args={'classes': 2}: args", {"classes": 2}),
         ("partial(lambda args: args, args={'classes': 2})", {"classes": 2}),
         ("partial(lambda args: vars(args), args=argparse.Namespace(classes=2))", {"classes": 2}),
