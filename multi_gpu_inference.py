@@ -187,6 +187,8 @@ def run(
     For a large model, give the module itself: the workers then share one copy of it in host memory.
     A function is called here and in each worker.
 
+    Each worker reads a batch ahead, so with only a few batches some may stay idle.
+
     Under a launcher, each copy takes inputs[rank::world_size], so all need the same order.
     """
     job = find_job()
@@ -680,10 +682,7 @@ def _seed_cpu(seed: int) -> None:
 def _read_ahead(
     batches: Queue, task: _Task, device: torch.device, progress: Tensor
 ) -> Iterator[tuple[list, int]]:
-    """Each batch of the queue as groups of (inputs by name, collated), and its size.
-
-    This reads one batch ahead, so with only a few batches, one worker may take another's.
-    """
+    """Each batch of the queue as groups of (inputs by name, collated), and its size."""
     prefetcher = _threads(1, device)
     map_in_threads: Callable = _threads(task.readers, device).map if task.readers > 1 else map
 

@@ -16,6 +16,10 @@ from rank_pool import RankPool
 
 import ddp_mnist
 
+# Both only shorten the start of a process. NumPy's idle threads spin while torch is imported.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests/quick_imports"), os.getenv("PYTHONPATH")]))
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 
 def pytest_runtest_setup(item):
     if (marker := item.get_closest_marker("gpu")) and "gpus" not in item.fixturenames:

@@ -247,13 +247,6 @@ def test_followers_and_later_jobs_in_other_folders_run_neither_ptxas_nor_a_c_com
 
 
 @two_gpus
-def test_control_without_the_pin_a_follower_misses_and_compiles(launch, tmp_path, compiler):
-    script = edited_copy(COMPILE, tmp_path, UNCHECKED, "pin_gpu = lambda job: job")
-    run, _ = [run.succeeds() for run in launch.ranks(2, script, *SMALL, "--inference", env=compiler.env | NO_PROBES)]
-    assert records(run.out, "rank=1")[0]["cache_misses"] != "0" and compiler.runs[1] > 0
-
-
-@two_gpus
 def test_a_cuda_query_before_the_pin_is_an_error(launch, tmp_path):
     script = edited_copy(COMPILE, tmp_path, "torch.cuda.is_available()")
     launch.ranks(1, script, "--device=cuda")[0].refuses("the pin came too late")

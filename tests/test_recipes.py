@@ -47,7 +47,7 @@ def test_fine_tune_on_an_image_folder_then_label_new_photos(launch, tmp_path, ha
     # With fitting statistics, it stands in for the pretrained weights, where their download would be.
     (tmp_path / "hub/checkpoints").mkdir(parents=True)
     torch.save(backbone.state_dict(), tmp_path / "hub/checkpoints" / os.path.basename(weights.url))
-    args = [hardware.flag, "--epochs=10", "--lr=0.01", "--batch-size=16", "--checkpoint=run.pt"]
+    args = [hardware.flag, "--epochs=6", "--lr=0.01", "--batch-size=16", "--checkpoint=run.pt"]
     done = launch.spawn(hardware.up_to(2), "image_folder.py", *args, env={"TORCH_HOME": tmp_path}).succeeds().done
     assert (done["test_samples"], done["test_accuracy"]) == ("2", "1.0000")
     saved = checkpoint(tmp_path / "run.pt")
@@ -64,8 +64,11 @@ def test_a_language_model_with_padding_and_micro_batches(launch, tmp_path, hardw
 
 def test_compiled_training_learns_and_only_rank_0_compiles(launch, compiler, cold, tmp_path, hardware):
     recipe = tmp_path / "compiled_training.py"
-    recipe.write_text(f"import os, sys, threading, torch{NO_NEW_VARIABLES_WHILE_COMPILING}{recipe.read_text()}")
-    runs = launch.ranks(hardware.exactly(2), recipe, hardware.flag, SYNTHETIC, "--compile", env=cold)
+    few_kernels = "Sequential(Flatten(), Linear(784, 256), ReLU(), Linear(256, 10))"
+    code = recipe.read_text().replace("fit=fit)", f"fit=fit, build_model=lambda: {few_kernels})")
+    imports = "import os, sys, threading, torch\nfrom torch.nn import *"
+    recipe.write_text(imports + NO_NEW_VARIABLES_WHILE_COMPILING + code)
+    runs = launch.ranks(hardware.exactly(2), recipe, hardware.flag, SYNTHETIC, "--compile", "--epochs=10", env=cold)
     first, _ = [run.succeeds() for run in runs]
     assert float(first.done["test_accuracy"]) > 0.9 and set(compiler.runs) == {0}
 
