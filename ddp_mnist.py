@@ -177,8 +177,8 @@ def fit(run: "Run") -> None:
         metrics = run.test(epoch)  # noqa: F841
         # Keep a best model here, with run.save_weights and a score in run.state, or `break`.
         # A resume may run these lines again with no step before them, so `step` and `loss` may be
-        # undefined here: use run.step. It also redoes all since the last save, which run.state
-        # doesn't remember but a file does. So replace files whole, and don't append to them.
+        # undefined here: use run.step. It also redoes the steps since the last save, so replace
+        # files whole: one that you append to would get some lines twice.
 
 
 def shards(size: int, steps: range, job: "Job", args: argparse.Namespace) -> Iterator[list[int]]:
@@ -303,17 +303,17 @@ class Run:
         with register_optimizer_step_post_hook(self._note_optimizer_step):
             while self.step < min(epoch * self._per_epoch, self.total):
                 began = time.monotonic()
-                self._begin_step(upcoming)
+                step = self._begin_step(upcoming)
                 try:
                     yield self.step
                     self._end_step(left=False)
                 finally:
+                    self._seconds += time.monotonic() - began
                     # `break`, `return` and an exception all look alike here. So don't save: if one
                     # rank has raised, it would wait for the others for ever.
-                    self._among_steps = False
-                    self._seconds += time.monotonic() - began
-                    if self._current:
-                        self._current.sums_when_left = _sum_each_weight(self.model)
+                    if self._current is step:
+                        self._among_steps = False
+                        step.sums_when_left = _sum_each_weight(self.model)
         self._seed(self.step, 1)  # so that the lines at an epoch's end draw the same in a resume
 
     def backward(self, ddp: DistributedDataParallel, scaler: Any = None) -> Tensor:
@@ -454,7 +454,7 @@ class Run:
         if not self._got_sigterm and not step_is_unsaved:
             _die_of_sigterm()
 
-    def _begin_step(self, upcoming: Iterator["_Step"]) -> None:
+    def _begin_step(self, upcoming: Iterator["_Step"]) -> "_Step":
         if self.step % self._per_epoch == 0:
             self._sums = Counter()
         self._sums["steps"] += 1
@@ -463,12 +463,11 @@ class Run:
         self._seed(self.step)  # so no random state needs saving
         self._current = next(upcoming)
         self._among_steps = True
+        return self._current
 
     def _step_under_way(self) -> "_Step":
         if self._current is None or not self._among_steps:
-            raise Stop(
-                "a batch exists only in `for step in run.steps(epoch)`. Use run.first_batch."
-            )
+            raise Stop("a batch exists only in `for step in run.steps(epoch)`. See first_batch.")
         return self._current
 
     def _end_step(self, left: bool) -> None:
@@ -578,7 +577,7 @@ class _Step:
     unread: Iterator[Any]  # read only when needed, so that they draw their noise in one order
     was_read: bool = False
     loss: _Loss | None = None
-    is_checked: bool = False
+    is_checked: bool = False  # _Run.after_step does that before the step's end
     sums_when_left: list[Tensor] | None = None  # of the weights, at a `break` or `return`
 
 

@@ -165,7 +165,9 @@ def test_a_sigterm_after_the_loop_was_left_does_not_lose_that_step():
 @on_three_ranks
 def test_a_cap_on_the_steps_holds_in_a_rerun():
     cap = dict.fromkeys(["resumed", "step_end"], "if run.step >= 6: return")
-    assert [records(train(**cap).out, "done")[0]["steps"] for _ in range(2)] == ["6", "6"]
+    first, again = train(**cap), train(**cap)
+    assert [records(result.out, "done")[0]["steps"] for result in (first, again)] == ["6", "6"]
+    assert "resume step=6" in again.out and saved_step() == 6
 
 
 FROZEN = "run.model[0].requires_grad_(False)"
@@ -324,7 +326,7 @@ def test_a_sampler_of_ones_own_goes_through_shards_and_resumes_exactly():
         ("lambda args=argparse.Namespace(classes=2): vars(args)", {"classes": 2}),
         ("lambda args={'classes': 2}: args", {"classes": 2}),
         ("partial(lambda args: args, args={'classes': 2})", {"classes": 2}),
-        ("partial(lambda args: vars(args), args=argparse.Namespace(classes=2))", {"classes": 2}),
+        ("partial(lambda args: vars(args), args=argparse.Namespace(lr=2))", {"lr": 2}),
         ("lambda **args: args", {}),
     ],
 )
