@@ -184,10 +184,8 @@ def run(
     moved by it, and other mappings reach the model as plain dicts. If collate pads, outputs per
     token include the padding.
 
-    For a large model, give the module itself: the workers then share one copy of it in host memory.
-    A function is called here and in each worker.
-
-    Each worker reads a batch ahead, so with only a few batches some may stay idle.
+    Workers share one copy of a module's weights, but each calls a function for itself. Each reads a
+    batch ahead, so with only a few batches some may stay idle.
 
     Under a launcher, each copy takes inputs[rank::world_size], so all need the same order.
     """
@@ -199,7 +197,6 @@ def run(
         total = total and math.ceil(total / job.world_size)
     if load and collate:
         inputs = _warning_of_strings(inputs)
-    b = _share(b)
     task = _Task(
         model=build_model if model is None else model,
         load=load or load_tensor,
@@ -212,8 +209,7 @@ def run(
     )
     outputs = _Outputs(Path(out_dir), task, job, nprocs, total)
     with outputs.bar:
-        _feed_workers(inputs, batch_size, b, gpus, outputs)
-        outputs.show_progress()
+        _feed_workers(inputs, batch_size, _share(b), gpus, outputs)
     return outputs.check()
 
 
@@ -258,6 +254,7 @@ def _feed_workers(
         batches.close()
         while not workers.join(0.1):
             outputs.show_progress()
+    outputs.show_progress()
 
 
 def worker(

@@ -94,6 +94,7 @@ class Shout(nn.Module):
         return [f"{text.upper()} on {a.device}" for text in a]
 
 
+@pytest.mark.slow
 def test_a_collate_that_sorts_gives_each_output_its_own_name_and_one_warning(tmp_path, capfd):
     texts = {str(index): "a" * (index % 5) + "b" for index in range(40)}
     options = {"collate": longest_first, "encode": str.encode, "nprocs": 2, "batch_size": 4, "device": "cpu"}

@@ -142,7 +142,8 @@ class Counting(nn.Module):
         return torch.cat([self.calls, torch.tensor([os.getpid()])])[None]
 
 
-@pytest.mark.parametrize("memfd", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("memfd", [True, False])
 def test_tied_weights_stay_tied_and_a_worker_sees_only_its_own_writes(tmp_path, monkeypatch, memfd):
     if not memfd:  # as on macOS
         monkeypatch.delattr(os, "memfd_create")

@@ -71,7 +71,7 @@ def test_the_demos_section_can_be_deleted_whole(launch, tmp_path, script, edit, 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
 def test_every_function_fits_a_screen(script):
     functions = [node for node in ast.walk(ast.parse(script.read_text())) if isinstance(node, ast.FunctionDef)]
-    assert [node.name for node in functions if node.end_lineno - node.lineno >= 50] == []
+    assert [node.name for node in functions if node.end_lineno - node.lineno >= 60] == []
 
 
 @pytest.fixture

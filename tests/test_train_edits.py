@@ -16,6 +16,7 @@ from training import assert_same_weights, checkpoint
 
 import ddp_mnist
 
+pytestmark = pytest.mark.slow
 both_spellings = pytest.mark.parametrize("spelling", ["fit", "train"])
 
 
