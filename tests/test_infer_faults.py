@@ -186,6 +186,7 @@ def test_many_inputs_need_few_descriptors_and_little_memory(with_tmpfs, tmp_path
 
         run(inputs(), torch.ones(1), "out", batch_size=32, device=sys.argv[1], nprocs=1)  # none starts late
     """
+    del os.environ["PYTHONPATH"]  # quick_imports would let garbage pile up
     run = with_tmpfs("/dev/shm", "64m", edited_copy(INFER, tmp_path, many), hardware.device).succeeds()
     early_kb, late_kb = map(int, run.out.split())
     assert late_kb - early_kb < 30_000

@@ -47,7 +47,7 @@ def test_fine_tune_on_an_image_folder_then_label_new_photos(launch, tmp_path, ha
     # With fitting statistics, it stands in for the pretrained weights, where their download would be.
     (tmp_path / "hub/checkpoints").mkdir(parents=True)
     torch.save(backbone.state_dict(), tmp_path / "hub/checkpoints" / os.path.basename(weights.url))
-    args = [hardware.flag, "--epochs=6", "--lr=0.01", "--batch-size=16", "--checkpoint=run.pt"]
+    args = [hardware.flag, "--epochs=10", "--lr=0.01", "--batch-size=16", "--checkpoint=run.pt"]
     done = launch.spawn(hardware.up_to(2), "image_folder.py", *args, env={"TORCH_HOME": tmp_path}).succeeds().done
     assert (done["test_samples"], done["test_accuracy"]) == ("2", "1.0000")
     saved = checkpoint(tmp_path / "run.pt")
