@@ -370,7 +370,7 @@ class Run:
                     (losses(batch).sum() * run.job.world_size / run.args.batch_size).backward()
 
         DDP rounds its first backward pass differently, so for an exact resume do that once on
-        [run.first_batch()]. Do so before run.resume, which undoes what it did to BatchNorm.
+        [run.first_batch()]. Do so before run.resume, or in a resume BatchNorm counts it twice.
         """
         step = self._step_under_way()
         batches = step.unread
@@ -508,14 +508,13 @@ class Run:
         """The loop may have been left because it diverged, or to swap, merge or cast weights."""
         now = _sum_each_weight(self.model)
         then = step.sums_when_left or now
-        is_unchanged = [total.item() for total in then] == [total.item() for total in now]
-        is_fit = all(gather(self._add_up_losses() and is_unchanged))
-        if not is_fit and self.args.checkpoint and self.job.rank == 0:
-            warn(
-                f"the checkpoint stays as it was: since step {self.step}, at which the loop was"
-                " left, the weights have been changed, or they are not finite."
-            )
-        return is_fit
+        is_unchanged = all(gather([x.item() for x in then] == [x.item() for x in now]))
+        is_finite = all(gather(self._add_up_losses()))
+        if self.job.rank == 0 and not is_finite:
+            warn(f"the loss or the weights are not finite at step {self.step}, which is not saved.")
+        elif self.job.rank == 0 and self.args.checkpoint and not is_unchanged:
+            warn(f"step {self.step} is not saved: the weights changed after the loop was left.")
+        return is_finite and is_unchanged
 
     def _add_up_losses(self) -> bool:
         """Returns whether the weights, and each loss that they were trained on, are finite."""
@@ -1171,10 +1170,11 @@ def _takes_flags(build: Callable, args: argparse.Namespace) -> bool:
         return False
     if isinstance(build, partial) and "args" in build.keywords:
         return False
-    if named.default is None or named.default is named.empty:
+    # A default may only stand in for the flags: None, a Namespace with some, or nothing but flags.
+    names = {name for name in dir(named.default) if not name.startswith("_")}
+    if isinstance(named.default, argparse.Namespace) and names & vars(args).keys():
         return True
-    # A default that has nothing but flags only stands in for them.
-    return hasattr(named.default, "__dict__") and vars(named.default).keys() <= vars(args).keys()
+    return names <= vars(args).keys()
 
 
 def _prepare_device(job: Job, args: argparse.Namespace) -> torch.device:

@@ -144,7 +144,7 @@ def test_after_break_the_next_steps_go_on_from_there(spelling):
 def test_weights_that_are_changed_after_the_loop_was_left_do_not_replace_the_checkpoint(spelling, change):
     leave = {"step_end": "if step == 6: break", "epoch_end": f"if epoch == 2: {change}; break"}
     result = train(spelling, replace={"run.test(epoch": "dict(epoch=epoch"}, **leave)
-    assert not result.failed and "the checkpoint stays as it was" in result.err and saved_step() == 4
+    assert not result.failed and "step 6 is not saved" in result.err and saved_step() == 4
 
 
 @both_spellings
@@ -153,7 +153,7 @@ def test_a_loop_that_is_left_because_it_has_diverged_ends_well_and_keeps_the_che
     ruin = "if step == 5: run.model[0].weight.data *= math.inf"
     leave = "if not loss.isfinite(): return" + " run.step, 1" * (spelling == "train")
     result = train(spelling, step_start=ruin, after_backward=leave)
-    assert not result.failed and "the checkpoint stays as it was" in result.err and saved_step() == 4
+    assert not result.failed and "not finite at step 5, which is not saved" in result.err and saved_step() == 4
 
 
 @on_three_ranks
@@ -323,7 +323,8 @@ def test_a_sampler_of_ones_own_goes_through_shards_and_resumes_exactly():
     [
         ("lambda args: args", "flags"),
         ("lambda args=None: args", "flags"),
-        ("lambda args=argparse.Namespace(lr=1): args", "flags"),
+        ("lambda args=argparse.Namespace(lr=1, classes=2): args", "flags"),
+        ("lambda args=type('Config', (), {'classes': 2, 'lr': 1})(): args.classes", 2),
         ("lambda args=argparse.Namespace(classes=2): vars(args)", {"classes": 2}),
         ("lambda args={'classes': 2}: args", {"classes": 2}),
         ("partial(lambda args: args, args={'classes': 2})", {"classes": 2}),
