@@ -13,20 +13,17 @@ state are functions of (seed, step), and the ranks take every other decision tog
     srun python ddp_mnist.py --checkpoint run.pt
 
 The launcher, the number of ranks and --micro-batch-size change the result only by rounding, unless
-your task draws noise (dropout, augmentation) or couples the samples of a batch (BatchNorm, a
-contrastive loss, a class-weighted mean): see compute_metrics. SIGTERM saves and stops. A resume on
-as many ranks is exact, unless --workers draw noise or GPU kernels are not deterministic.
+your task draws noise or couples a batch's samples: see compute_metrics. SIGTERM saves and stops. A
+resume on as many ranks is exact, if the GPU kernels are deterministic.
 
-Part 1 is your task. Part 2 is the loop, for you to edit. Part 3 is the machinery, and opens with
-Run, which is all that the loop calls. The demo's data comes last, and can be deleted. Or leave this
-file alone, and call ddp_mnist.main(build_model=build_model, fit=fit) from one of your own, under
-`if __name__ == "__main__"`.
+Part 1 is your task, and part 2 the loop: edit those. Part 3 is the machinery, and opens with Run.
+The demo's data comes last, and can be deleted. Or leave this file alone, and in one of your own
+call ddp_mnist.main(build_model=build_model, fit=fit), under `if __name__ == "__main__"`.
 """
 
 import argparse
 import copy
 import faulthandler
-import functools
 import gc
 import gzip
 import hashlib
@@ -49,14 +46,13 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from io import BytesIO
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -65,17 +61,18 @@ import torch.multiprocessing as mp
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 from tqdm import tqdm
 
-FLAGS = argparse.ArgumentParser(add_help=False)  # for your own; parse_args has the script's
+FLAGS = argparse.ArgumentParser(add_help=False)  # parse_args adds the script's flags to these
 
 # ==== 1. Yours: the whole task, in plain single-device PyTorch ====================================
 
 # Your flags go here, and arrive in `args`. Unlike the script's own, they are not compared between
 # ranks or on a resume, so a changed one goes unnoticed.
 # FLAGS.add_argument("--hidden-size", type=int, default=128)
+# FLAGS.set_defaults(lr=3e-4)  # for the script's flags too
 
 
 def build_model(args: argparse.Namespace | None = None) -> nn.Module:
@@ -100,13 +97,17 @@ def build_model(args: argparse.Namespace | None = None) -> nn.Module:
 
 
 def load_datasets(args: argparse.Namespace) -> tuple[Any, Any]:
-    """The training set and the test set, or [] for none: map-style Datasets. This may download."""
+    """The training set and the test set, or [] for none: map-style Datasets. This may download.
+
+    Augment with torch's, NumPy's or Python's global generator. A data set's own generator is not
+    seeded: the ranks would draw alike, and a resume would draw anew.
+    """
     return _load_digits(args)
 
 
 def collate(batch: Any) -> Any:
     """Make one batch of a list of samples: tuples, lists and dicts of anything. Pad them here."""
-    return _stack(batch)  # as torch's default_collate does
+    return batch if hasattr(batch, "_fields") else default_collate(batch)  # Digits gives a batch
 
 
 def compute_metrics(model: nn.Module, batch: Any) -> dict[str, Tensor]:
@@ -114,12 +115,12 @@ def compute_metrics(model: nn.Module, batch: Any) -> dict[str, Tensor]:
 
     Whatever in the batch has a .to() is on the device. Each key is averaged for you, and printed
     as test_<key>. So divide by nothing, and leave out padding with `values[mask]`. A scalar counts
-    once for each sample of its batch, so an exact mean per token needs a value per token. For F1 or
-    AUROC, return predictions and labels as keys too, and name them in the loop's `keep`.
+    once for each sample of its batch, even if collate dropped some, so an exact mean needs a value
+    per item. For F1 or AUROC, return predictions and labels too, and give run.test `keep=`.
 
-    This sees one rank's micro-batch: a contrastive loss finds only those negatives, and
-    cross_entropy(weight=w) divides by only those weights. With reduction="none" it doesn't divide,
-    which cures that. In the test, ranks get unequal numbers of batches: call no collective there.
+    This sees one rank's micro-batch, and so does BatchNorm. A contrastive loss finds only those
+    negatives, and cross_entropy(weight=w) divides by only those weights, unless you give it
+    reduction="none". In the test, ranks get unequal numbers of batches: call no collective there.
     """
     inputs, labels = batch
     logits = model(inputs)
@@ -130,7 +131,7 @@ def compute_metrics(model: nn.Module, batch: Any) -> dict[str, Tensor]:
 
 
 def build_optimizer(model: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
-    """Any optimizer whose step() needs no closure. Each group's `lr` is that group's peak."""
+    """It can't be sharded, or need a closure. Each group's `lr` is that group's peak."""
     return torch.optim.AdamW(model.parameters(), args.lr, betas=(0.8, 0.95), fused=True)
 
 
@@ -145,13 +146,14 @@ def lr_factor(step: int, total: int) -> float:
 
 
 def fit(run: "Run") -> None:
-    """Add, move and skip lines as you like. For several losses, as in a GAN, see Run.micro_batches.
+    """Add and skip lines as you like. For several losses, as in a GAN, see Run.micro_batches.
 
     All ranks must make the same calls of `run`, and `continue`, `break` or `return` alike, or the
     job hangs. They get the same `loss` and `metrics` to decide by. Only printing and writing files
     go under `if run.job.rank == 0`.
     """
     optimizer = build_optimizer(run.model, run.args)
+    # Keep this above run.resume, which replaces the peaks by the rates of the last step done.
     peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
     # Name all else that has state, or a resume starts it anew: scheduler=scheduler, ema=ema.
     run.resume(optimizer)
@@ -163,16 +165,19 @@ def fit(run: "Run") -> None:
     for epoch in run.epochs():
         # To unfreeze what build_model froze, do so here under `if epoch >= N and <still frozen>`,
         # and wrap in DDP again. Not `== N`: a resume skips the earlier epochs.
+        # If you change the data set here, as by set_epoch, loader workers won't see it unless
+        # you call run.steps(epoch, new_workers=True).
         for step in run.steps(epoch):  # seeds each step; saves and stops between steps
             loss = run.backward(ddp)  # noqa: F841
-            # The gradients and `loss` are now means over all ranks' items. Clip here.
+            # The gradients and `loss` are now means over all ranks' items. Clip here, and with a
+            # GradScaler only after scaler.unscale_(optimizer), or you clip scaled gradients.
             # A scheduler replaces these two lines, which would overrule it.
             for group, peak in zip(optimizer.param_groups, peak_lrs, strict=True):
                 group["lr"] = peak * float(lr_factor(step, run.total))
             optimizer.step()
             # Log here; only float(loss) waits for the device. Step a scheduler, update an EMA, or
-            # call run.test every N steps. To cap the steps, put `if run.step >= cap: return` here,
-            # and after run.resume as well, or a rerun trains on.
+            # call run.test every N steps. To stop at a cap or early, `return` here, and make the
+            # same check after run.resume, or a rerun trains on.
 
         metrics = run.test(epoch)  # noqa: F841
         # Keep a best model here, with run.save_weights and a score in run.state, or `break`.
@@ -184,12 +189,12 @@ def fit(run: "Run") -> None:
 def shards(size: int, steps: range, job: "Job", args: argparse.Namespace) -> Iterator[list[int]]:
     """This rank's part of each step's batch. All ranks take every step, so none waits in vain.
 
-    A sampler of your own goes here. Let each batch depend only on args.seed and its step, which
-    counts from 0 here, or a resume is not exact.
+    A sampler of your own goes here. Let each batch depend only on args.seed and on the number of
+    steps done before it, which is what `steps` holds, or a resume is not exact.
     """
-    for step in steps:
-        epoch, batch = divmod(step, size // args.batch_size)
-        if batch == 0 or step == steps.start:
+    for done in steps:
+        epoch, batch = divmod(done, size // args.batch_size)
+        if batch == 0 or done == steps.start:
             # Unlike default_rng, RandomState gives the same order in every version of NumPy.
             order = np.random.RandomState([args.seed, epoch]).permutation(size)
         first = batch * args.batch_size
@@ -223,200 +228,158 @@ class Run:
         test_set: Any = (),
         report: dict[str, str] | None = None,
     ) -> None:
-        self._recipe = _agree_on_recipe(dataset, test_set, args)
-        self._per_epoch = len(dataset) // args.batch_size
-        _prepare_model(model, job, args)
+        recipe = _agree_on_recipe(dataset, test_set, args)
+        _prepare_model(model, args)
 
         self.model = model
         self.args = args
         self.job = job
         self.device = device
         self.state: dict[Any, Any] = {}  # yours, and saved. A resume puts its tensors on the CPU
-        self.step = 0  # the step under way or last done, counting from 1
-        self.total = args.epochs * self._per_epoch
         self.model_with_loss = _ModelWithLoss(self)  # to wrap in DDP; it calls compute_metrics
-
         self._dataset = dataset
         self._test_set = test_set
         self._report = {} if report is None else report
-        self._optimizer: torch.optim.Optimizer | None = None
-        self._settings = ""  # the optimizer's, when the first run began
-        self._others: dict[str, Any] = {}  # what `resume` was given by name
+
+        self.step = 0  # the step under way or last done, counting from 1
         self._resumed_at = 0
+        self._per_epoch = len(dataset) // args.batch_size
+        self.total = args.epochs * self._per_epoch
         self._upcoming: Iterator[_Step] | None = None
         self._current: _Step | None = None  # a step that has begun, and has not been ended
-        self._among_steps = False  # False once the loop has left the current step, as by `break`
-        self._losses: list[_Loss] = []  # those that are not in _sums yet
-        self._sums: dict[str, Any] = Counter()  # this epoch's loss, items and steps
-        self._got_sigterm = False  # this rank got one, which the others may not know yet
-        self._stopping = False  # some rank got one, and all ranks know
-        self._bar = tqdm(disable=True)
-        self._progress_at = 0.0
-        self._seconds = 1e-9  # spent on steps
 
-    def resume(self, optimizer: torch.optim.Optimizer, **others: Any) -> None:
+        self._checkpoint = _Checkpoint(recipe, job, args)
+        self._losses = _Losses(after=0)
+        self._sigterm = _Sigterm()
+        self._progress = _Progress(timeout=getattr(args, "timeout", 300))
+        _warn_once.cache_clear()
+
+    def resume(self, optimizer: Optimizer, **others: Any) -> None:
         """Load --checkpoint, if it exists. From now on, save the optimizer and `others` in it.
 
         Those need state_dict and load_state_dict: schedulers, more optimizers, an EMA, a scaler.
+        They and run.state are saved from rank 0 alone, so every rank resumes with rank 0's.
         """
-        path = self.args.checkpoint
-        if self._optimizer is not None:
-            raise Stop("call run.resume only once, and name a second optimizer: other=other.")
-        for name, other in others.items():
-            if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
-                raise Stop(f"{name} needs state_dict and load_state_dict. Or put it in run.state.")
-        self._optimizer = optimizer
-        self._others = others
-        settings = " ".join(repr(optimizer).split())
-        saved: dict[str, Any] = {}
-        if path:
-            self.step = resume(self.model, optimizer, self._recipe, self.job, path, saved)
+        self.step, extras = self._checkpoint.load(self.model, optimizer, others)
         self._resumed_at = self.step
-        self.state.update(saved.get("state", {}))
-        self._sums = saved.get("sums", self._sums)
-        self._settings = saved.get("settings", settings)
-        if self._settings != settings and self.job.rank == 0:
-            warn(f"{path} was made with {self._settings}. Of {settings}, only lr takes effect.")
-        if self.step:
-            _load_others(others, saved.get("others", {}), self.job, path)
+        self.state.update(extras.get("state", {}))
+        sums = Counter[str](extras.get("sums", {}))
+        self._losses = _Losses(self.step - sums["steps"], float(sums["loss"]), int(sums["items"]))
 
     def epochs(self) -> Iterator[int]:
         """From 1, or from the epoch of the last step done, whose end may not have run yet."""
-        self._end_step(left=True)
+        self._end_left_step()
         self._open()
         try:
             for epoch in range(math.ceil(self.step / self._per_epoch) or 1, self.args.epochs + 1):
+                self._seed(epoch, 2)  # so that an epoch's first lines draw the same in a resume
                 yield epoch
-                self._end_step(left=True)
+                self._end_left_step()
         finally:
             self._close(step_is_unsaved=self._current is not None)
 
-    def steps(self, epoch: int) -> Iterator[int]:
+    def steps(self, epoch: int, *, new_workers: bool = False) -> Iterator[int]:
         """The steps up to that epoch's end. Each is checked and saved when your lines have ended.
 
-        A step that you leave by `break` or `return` is saved by the next test, epoch or step, or
-        else when fit returns, unless you change the weights before that. The next steps() goes on
-        from there, and so does a rerun. So to test every N steps, don't `break`: just call `test`.
+        After `break` or `return`, the step is saved by the next test or epoch, or when fit returns,
+        unless you change the weights before that. The next steps() or a rerun goes on from there.
+        If you left before its batch was read or an optimizer stepped, the step before it is saved,
+        so a rerun runs its first lines again. To give up without a save, raise Stop. `break` goes
+        unseen while a variable holds this iterator, as in `bar = tqdm(run.steps(epoch))`.
+
+        With new_workers, loader workers see the data set as it is now. Keep its length the same.
         """
-        self._end_step(left=True)
-        upcoming = self._upcoming or self._open()
+        self._end_left_step()
+        upcoming = self._open() if new_workers or not self._upcoming else self._upcoming
         with register_optimizer_step_post_hook(self._note_optimizer_step):
             while self.step < min(epoch * self._per_epoch, self.total):
-                began = time.monotonic()
-                step = self._begin_step(upcoming)
+                if self.step % self._per_epoch == 0:
+                    self._losses = _Losses(after=self.step)
+                self.step += 1
+                self._progress.note(self.step)
+                self._progress.count_time(True)
+                self._seed(self.step)  # so no random state needs saving
+                step = self._current = next(upcoming)
                 try:
                     yield self.step
-                    self._end_step(left=False)
+                    if ended := self._take_step():
+                        self._check_and_save(ended)
                 finally:
-                    self._seconds += time.monotonic() - began
+                    self._progress.count_time(False)
                     # `break`, `return` and an exception all look alike here. So don't save: if one
                     # rank has raised, it would wait for the others for ever.
                     if self._current is step:
-                        self._among_steps = False
-                        step.sums_when_left = _sum_each_weight(self.model)
-        self._seed(self.step, 1)  # so that the lines at an epoch's end draw the same in a resume
+                        step.weights_when_left = _sample_weights(self.model)
+        self._seed(self.step, 1)  # so that an epoch's last lines draw the same in a resume
 
     def backward(self, ddp: DistributedDataParallel, scaler: Any = None) -> Tensor:
         """Replace the gradients by those of this step's mean loss, and return that loss.
 
+        The first call runs one extra forward pass, and undoes only what that did to buffers.
         For fp16, use torch.autocast in compute_metrics. Give a torch.GradScaler here and to
-        `resume`, and replace optimizer.step() by scaler.step(optimizer) and scaler.update().
+        `resume`, and replace optimizer.step() by scaler.step(optimizer) and scaler.update(). An
+        overflow goes unreported, even if it skips every step or leaves NaN in BatchNorm.
         """
-        step = self._step_under_way()
-        if ddp not in _weights_of:
-            with self._aside():
-                _warm_up(ddp, _first_batch(self))
-        weights = _weights_of[ddp]  # ddp.zero_grad() would walk the model at every step
-        for weight in weights:
-            weight.grad = None
-        batch_size = self.args.batch_size
-        loss_sum: Any = 0
-        items = 0
-        for part, batch in zip(step.parts, self.micro_batches(), strict=True):
-            is_last = part is step.parts[-1]
-            with nullcontext() if is_last else ddp.no_sync():  # exchange gradients only once
-                loss, count = _sum_and_count(ddp(batch), len(part))
-                loss_sum += loss.detach()
-                items += count
-                if is_last:
-                    cpu_loss = loss_sum.item() if loss_sum.is_cpu else 0
-                    wait = _begin_summing(loss=cpu_loss, items=items, sigterms=self._got_sigterm)
-                # Every item must weigh the same, so scale the sum, and undo DDP's averaging.
-                loss = loss * (self.job.world_size / batch_size)
-                (loss if scaler is None else scaler.scale(loss)).backward()
-        sums = wait()
-        if loss_sum.is_cpu:
-            loss_sum.fill_(sums["loss"])
-        else:
-            dist.all_reduce(loss_sum)  # only queued, so this waits for no GPU
-        if sums["items"] not in (0, batch_size):  # tokens or pixels: divide by their number
-            for weight in weights:
-                if weight.grad is not None:
-                    weight.grad *= batch_size / sums["items"]
-        self._stopping = sums["sigterms"] > 0
-        step.loss = _Loss(loss_sum, sums["items"], is_scaled=scaler is not None)
-        self._losses.append(step.loss)
-        return loss_sum / max(sums["items"], 1)
+        self._step_under_way().scaler = scaler
+        return _accumulate_gradients(ddp, self)
 
     def micro_batches(self) -> Iterator[Any]:
-        """This rank's part of this step's batch, on the device, for a step of your own making.
+        """This rank's part of this step's batch, on the device. A second call reads it anew.
 
-        Wrap each model that has an optimizer in a DDP of its own, and for each loss:
-
-            ddp.zero_grad()
-            for batch in batches:  # list(run.micro_batches()), since a second call reads them anew
-                # Ranks may get unequal numbers of micro-batches, so each must exchange just once.
-                with nullcontext() if batch is batches[-1] else ddp.no_sync():
-                    (losses(batch).sum() * run.job.world_size / run.args.batch_size).backward()
-
-        DDP rounds its first backward pass differently, so for an exact resume do that once on
-        [run.first_batch()]. Do so before run.resume, or in a resume BatchNorm counts it twice.
+        It is for a step of your own making, in place of `backward`. tests/recipes/gan.py has one,
+        with the scaling of the loss, and the throwaway pass that an exact resume needs.
         """
         step = self._step_under_way()
         batches = step.unread
         if step.was_read:
             batches = load(self._dataset, step.parts, self.device, self.args.workers)
-        step.was_read = True
+        step.was_read = step.is_done = True
         for batch in batches:
             yield _move(batch, self.device)
 
     def first_batch(self) -> Any:
         """One micro-batch on the device, for a warm-up or a compile. It uses up no step's batch."""
-        with self._aside():
+        with self._progress.aside(self.device):
             return _first_batch(self)
 
-    def test(self, epoch: int, keep: Container[str] = ()) -> dict[str, Any]:
+    def test(
+        self, epoch: int, keep: Container[str] = (), *, model: Any = None, dataset: Any = None
+    ) -> dict[str, Any]:
         """For each key of compute_metrics, its mean; or, if in `keep`, every value, in order.
 
         Call it anywhere in the loop. It prints a line, which at an epoch's end has backward's loss.
+        By default it tests run.model on the test set. For an EMA, give model=ema.module.
         """
-        in_a_step = self._among_steps
+        model = self.model if model is None else model
+        dataset = self._test_set if dataset is None else dataset
+        in_a_step = self._current is not None and self._current.weights_when_left is None
         if not in_a_step:
-            self._end_step(left=True)
+            self._end_left_step()
 
         def keep_going() -> bool:
-            self._note_progress()
-            return in_a_step or not self._got_sigterm  # a resume would not redo a step's test
+            self._progress.note(self.step)
+            return in_a_step or not self._sigterm.came_here  # a resume would not redo a step's test
 
-        with self._aside() if in_a_step else nullcontext():
+        with self._progress.aside(self.device) if in_a_step else nullcontext():
             self._seed(self.step)
-            metrics = _test(
-                self.model, self._test_set, self.job, self.device, self.args, keep, keep_going
-            )
-        self._stopping = any(gather(self._got_sigterm))
-        if self._stopping and not in_a_step:
-            raise self._stopped()
+            metrics = _test(model, dataset, self.job, self.device, self.args, keep, keep_going)
+        self._sigterm.agree()
+        if not in_a_step:
+            self._stop_if_agreed()
         results = {
             f"test_{key}": format(mean, ".4f" if key == "accuracy" else ".7g")
             for key, mean in metrics.items()
             if key not in keep
         }
         self._report.update(results)
+        if "test_samples" in self._report:
+            self._report["test_samples"] = str(len(dataset))
         # After a `break`, or from a checkpoint without sums, they lack some of the epoch's steps.
-        if not in_a_step and self._sums["steps"] == self._per_epoch and self._sums["items"]:
-            results = {"loss": f"{self._sums['loss'] / self._sums['items']:.6f}"} | results
+        losses = self._losses
+        if not in_a_step and self.step - losses.after == self._per_epoch and losses.items:
+            results = {"loss": f"{losses.total / losses.items:.6f}"} | results
         if self.job.rank == 0:
-            self._bar.clear()
+            self._progress.bar.clear()
             emit(epoch=epoch, step=self.step, **results)
         return metrics
 
@@ -428,162 +391,80 @@ class Run:
                     torch.save(self.model.state_dict(), file)
 
     def _open(self) -> Iterator["_Step"]:
-        """Start the loader, the bar, and the handling of SIGTERM."""
-        if self.args.checkpoint and self._optimizer is None:
+        if self.args.checkpoint and self._checkpoint.optimizer is None:
             raise Stop("--checkpoint needs a call of run.resume(optimizer) before the loop.")
-        self._seed(self.step)  # loader workers derive their seeds from it
-        plan = shards(len(self._dataset), range(self.step, self.total), self.job, self.args)
-        for_loader, for_steps = itertools.tee(_split(shard, self.args) for shard in plan)
-        indices = itertools.chain.from_iterable(for_loader)
-        batches = load(self._dataset, indices, self.device, self.args.workers)
-        self._upcoming = (
-            _Step(parts, itertools.islice(batches, len(parts))) for parts in for_steps
-        )
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_got_sigterm", True))
-        with suppress(AttributeError):  # a forked helper would inherit that handler
-            os.register_at_fork(after_in_child=_die_of_sigterm)
-        hide = self.job.rank > 0 or None  # None: show the bar only in a terminal
-        self._bar = tqdm(total=self.total, initial=self.step, disable=hide, leave=False)
+        self._upcoming = None  # first, or the old loader workers would take memory beside the new
+        self._seed(self.step)  # get_worker_info().seed is drawn from it
+        steps = range(self.step, self.total)
+        self._upcoming = _load_steps(self._dataset, steps, self.job, self.device, self.args)
+        self._sigterm.catch()
+        self._progress.open(steps, self.job)
         return self._upcoming
 
     def _close(self, step_is_unsaved: bool = False) -> None:
         self._upcoming = None
-        self._bar.close()
-        faulthandler.cancel_dump_traceback_later()
-        # Slurm sends SIGTERM twice, and the second must not end us before we have said why we stop.
-        if not self._got_sigterm and not step_is_unsaved:
-            _die_of_sigterm()
-
-    def _begin_step(self, upcoming: Iterator["_Step"]) -> "_Step":
-        if self.step % self._per_epoch == 0:
-            self._sums = Counter()
-        self._sums["steps"] += 1
-        self.step += 1
-        self._note_progress()
-        self._seed(self.step)  # so no random state needs saving
-        self._current = next(upcoming)
-        self._among_steps = True
-        return self._current
+        self._progress.close()
+        if not step_is_unsaved:
+            self._sigterm.release()
 
     def _step_under_way(self) -> "_Step":
-        if self._current is None or not self._among_steps:
+        if self._current is None or self._current.weights_when_left is not None:
             raise Stop("a batch exists only in `for step in run.steps(epoch)`. See first_batch.")
         return self._current
 
-    def _end_step(self, left: bool) -> None:
-        """End the current step, if there is one. `left` means by `break` or `return`."""
-        step = self._current
-        if step is None:
-            return
-        self._current = None
-        self._among_steps = False
-        for _ in step.unread:  # or after a `continue`, the next step would get this one's batch
+    def _take_step(self) -> "_Step | None":
+        step, self._current = self._current, None
+        for _ in step.unread if step else ():  # or the next step would get this one's batch
             pass
-        if left or self._stopping or not step.is_checked:
-            self._check_and_save(step, left)
+        return step
 
-    def _check_and_save(self, step: "_Step", left: bool) -> None:
-        path = self.args.checkpoint
-        step.is_checked = True
-        self._bar.update(self.step - self._bar.n)
+    def _check_and_save(self, step: "_Step") -> None:
         if step.loss is None:  # otherwise the ranks have told each other in `backward`
-            self._stopping = any(gather(self._got_sigterm))
-        epoch_ends = self.step % self._per_epoch == 0  # save first, so that a test can lose no step
-        must_save = left or epoch_ends or self._stopping
-        save_due = path and (must_save or self.step % self.args.checkpoint_every == 0)
-        check_due = must_save or save_due or self.step % 50 == 0  # a check waits for the device
-        if left:
-            save_due = self._is_fit_to_save(step) and save_due
-        elif check_due and not all(gather(self._add_up_losses())):
-            problem = f"the loss or the weights are not finite at step {self.step}."
-            raise Stop(f"{problem} Lower --lr, or check the data.")
-        if save_due and self._optimizer is not None:
-            others = {name: other.state_dict() for name, other in self._others.items()}
-            extras = dict(state=self.state, sums=self._sums, settings=self._settings, others=others)
-            save(self.model, self._optimizer, self._recipe, self.step, self.job, path, extras)
-        if self._stopping:
-            raise self._stopped()
+            self._sigterm.agree()
+        # Save at an epoch's end before its last lines, so that a kill in a test loses no step.
+        must_save = self.step % self._per_epoch == 0 or self._sigterm.is_agreed
+        is_due = must_save or (self.args.checkpoint and self.step % self.args.checkpoint_every == 0)
+        if is_due or self.step % 50 == 0:  # not at every step: a check waits for the device
+            _check_weights(self.model, self._losses, self.step)
+            self._progress.bar.set_postfix(loss=float(step.loss or 0), refresh=False)
+        if is_due:
+            self._checkpoint.save(self.model, self.step, self.state, self._losses)
+        self._stop_if_agreed()
 
-    def _is_fit_to_save(self, step: "_Step") -> bool:
-        """The loop may have been left because it diverged, or to swap, merge or cast weights."""
-        now = _sum_each_weight(self.model)
-        then = step.sums_when_left or now
-        is_unchanged = all(gather([x.item() for x in then] == [x.item() for x in now]))
-        is_finite = all(gather(self._add_up_losses()))
-        if self.job.rank == 0 and not is_finite:
-            warn(f"the loss or the weights are not finite at step {self.step}, which is not saved.")
-        elif self.job.rank == 0 and self.args.checkpoint and not is_unchanged:
-            warn(f"step {self.step} is not saved: the weights changed after the loop was left.")
-        return is_finite and is_unchanged
+    def _end_left_step(self) -> None:
+        """Without --checkpoint this waits for no rank, since one may have work of its own."""
+        if step := self._take_step():
+            if self.args.checkpoint and step.loss is None:
+                self._sigterm.agree()
+            self._checkpoint.save_left_step(self.model, step, self.state, self._losses)
+            self._stop_if_agreed()
 
-    def _add_up_losses(self) -> bool:
-        """Returns whether the weights, and each loss that they were trained on, are finite."""
-        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-        is_finite = math.isfinite(nn.utils.get_total_norm(trained))
-        for loss in self._losses:
-            total = float(loss.total)
-            if math.isfinite(total):
-                self._sums.update(loss=total, items=loss.items)
-                self._bar.set_postfix(loss=total / max(loss.items, 1), refresh=False)
-            elif loss.was_applied and not loss.is_scaled:  # a GradScaler skips such a step itself
-                is_finite = False
-        self._losses.clear()
-        return is_finite
+    def _stop_if_agreed(self) -> None:
+        if self._sigterm.is_agreed:
+            path = self.args.checkpoint
+            outcome = f"Rerun to resume from {path}" if path else "No --checkpoint was given"
+            raise Stop(f"stopped by SIGTERM at step {self.step} of {self.total}. {outcome}.")
 
     def _note_optimizer_step(self, *_: object) -> None:
-        if self._current and self._current.loss:
-            self._current.loss.was_applied = True
-
-    def _note_progress(self) -> None:
-        """A rank that doesn't call this for --timeout prints its stack."""
-        if time.time() > self._progress_at + 0.25:  # restarting the clock takes 0.3 ms
-            self._progress_at = time.time()
-            faulthandler.dump_traceback_later(getattr(self.args, "timeout", 300), file=2)
+        if step := self._current:
+            step.is_done = True
+            if step.loss is not None and not step.scaler:  # a GradScaler skips bad steps itself
+                self._losses.trained_on += step.loss
 
     def _seed(self, *key: int) -> None:
         seed_everything(self.device, self.args.seed, self.job.rank, *key)
 
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        """For work that must neither change a step's noise nor count as its time."""
-        began = time.monotonic()
-        python_state = random.getstate()
-        numpy_state = np.random.get_state()
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            yield
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if self._among_steps:
-            self._seconds -= time.monotonic() - began
-
-    def _stopped(self) -> "Stop":
-        path = self.args.checkpoint
-        outcome = f"Rerun to resume from {path}" if path else "No --checkpoint was given"
-        return Stop(f"stopped by SIGTERM at step {self.step} of {self.total}. {outcome}.")
-
-
-@dataclass
-class _Loss:
-    total: Tensor  # over the items of all ranks
-    items: float
-    is_scaled: bool
-    was_applied: bool = False  # an optimizer took a step after it
-
 
 @dataclass
 class _Step:
+    number: int
     parts: list[list[int]]  # the indices of each of this rank's micro-batches
     unread: Iterator[Any]  # read only when needed, so that they draw their noise in one order
     was_read: bool = False
-    loss: _Loss | None = None
-    is_checked: bool = False  # _Run.after_step does that before the step's end
-    sums_when_left: list[Tensor] | None = None  # of the weights, at a `break` or `return`
-
-
-def _sum_each_weight(model: nn.Module) -> list[Tensor]:
-    """Enough to tell whether they change. Quantised ones may have no sum, and are left out."""
-    weights = [p for p in model.parameters() if type(p) is nn.Parameter and p.element_size() > 1]
-    return [weight.detach().sum() for weight in weights]
+    is_done: bool = False  # its batch was read, or an optimizer stepped
+    scaler: Any = None
+    loss: Tensor | None = None
+    weights_when_left: list[Tensor] | None = None  # a sample of them, at a `break` or `return`
 
 
 def train(
@@ -599,10 +480,10 @@ def train(
     run = Run(model, dataset, job, device, args, test_set, report)
     try:
         fit(run)
-        run._end_step(left=True)
+        run._end_left_step()
     finally:
         run._close()
-    return run.step, (run.step - run._resumed_at) * args.batch_size / run._seconds
+    return run.step, (run.step - run._resumed_at) * args.batch_size / run._progress.seconds
 
 
 class Stop(Exception):
@@ -617,17 +498,12 @@ def together() -> Iterator[None]:
         yield
     except Stop as error:
         stop = error
-    for stop_of_rank in gather(stop):
-        if stop_of_rank:
-            raise stop_of_rank
-
-
-def _die_of_sigterm() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for stop_of_a_rank in filter(None, gather(stop)):
+        raise stop_of_a_rank
 
 
 def _agree_on_recipe(dataset: Any, test_set: Any, args: argparse.Namespace) -> dict[str, Any]:
-    """What a resume must have in common with the run that it goes on from."""
+    """A checkpoint's `recipe` is what a resume must have in common with the run that saved it."""
     if isinstance(dataset, IterableDataset) or isinstance(test_set, IterableDataset):
         raise Stop("an IterableDataset can't be split or resumed. Give a map-style Dataset.")
     samples = len(dataset)
@@ -635,37 +511,111 @@ def _agree_on_recipe(dataset: Any, test_set: Any, args: argparse.Namespace) -> d
     recipe |= {key: getattr(args, key) for key in ("seed", "batch_size", "epochs", "lr")}
     saving = args.checkpoint_every if args.checkpoint else None
     first, *others = gather({"test_samples": len(test_set), "checkpoint_every": saving} | recipe)
-    for rank, theirs in enumerate(others, 1):
-        for key in first:
-            if theirs[key] != first[key]:
-                both = f"{key}={first[key]} on rank 0, but {key}={theirs[key]} on rank {rank}"
-                raise Stop(f"the ranks disagree: {both}. Give all the same flags and data.")
+    for (rank, theirs), key in itertools.product(enumerate(others, 1), first):
+        if theirs[key] != first[key]:
+            both = f"{key}={first[key]} on rank 0, but {key}={theirs[key]} on rank {rank}"
+            raise Stop(f"the ranks disagree: {both}. Give all the same flags and data.")
     if args.batch_size > samples:
         raise Stop(f"--batch-size {args.batch_size} is more than the {samples} training samples.")
     return recipe
 
 
-def _prepare_model(model: nn.Module, job: Job, args: argparse.Namespace) -> None:
+def _prepare_model(model: nn.Module, args: argparse.Namespace) -> None:
     """Load --init-from and set the modes before the loop can copy the model, as for an EMA."""
     will_resume = args.checkpoint and os.path.exists(args.checkpoint)
     with together():
-        if getattr(args, "init_from", None) and not will_resume:
-            _load_weights(model, args.init_from)
+        if (path := getattr(args, "init_from", None)) and not will_resume:
+            try:
+                saved = torch.load(path, map_location="cpu", weights_only=True)
+                model.load_state_dict(saved["model"] if "recipe" in saved else saved)
+            except Exception as error:
+                raise Stop(f"cannot use --init-from {path} ({error}).") from None
     frozen = [name for name, module in model.named_modules() if not module.training]
     if len(frozen) == len(list(model.modules())):  # pretrained models often arrive so
         model.train()
-    elif frozen and job.rank == 0:
-        warn(
-            f"{len(frozen)} module(s), from {frozen[0] or 'the model itself'} on, stay in eval"
-            " mode. If they are not frozen on purpose, call model.train() in build_model."
-        )
-    _watch_for_unfreezing()
+    elif frozen:
+        which = f"{len(frozen)} module(s), from {frozen[0] or 'the model itself'} on"
+        _warn_once(f"{which}, stay in eval mode. If not on purpose, call train() in build_model.")
     # torch.compile sets this variable while its threads start g++. Adding one then can move the
     # environment in memory, and g++ fails to start with "Bad address". So add it first.
     os.environ.setdefault("_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "")
 
 
-# ---- Gradients -----------------------------------------------------------------------------------
+@cache
+def _warn_once(text: str) -> None:
+    if dist.get_rank() == 0:
+        warn(text)
+
+
+class _Sigterm:
+    """A rank only takes note of the signal, so that all can stop at the same step."""
+
+    came_here = False
+    is_agreed = False  # it came to some rank, and all ranks know
+
+    def catch(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "came_here", True))
+        with suppress(AttributeError):  # a forked helper would inherit that handler
+            os.register_at_fork(
+                after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            )
+
+    def agree(self) -> None:
+        self.is_agreed = any(gather(self.came_here))
+
+    def release(self) -> None:
+        # Slurm sends SIGTERM twice, and the second must not end us before we have said why we stop.
+        if not self.came_here:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@dataclass
+class _Progress:
+    """The bar, the clock for --timeout, and the time spent on steps."""
+
+    timeout: float
+    bar: tqdm = field(default_factory=lambda: tqdm(disable=True))
+    noted_at: float = 0
+    seconds: float = 1e-9
+    counting_since: float | None = None
+
+    def open(self, steps: range, job: Job) -> None:
+        self.bar.close()
+        hide = job.rank > 0 or None  # None: show the bar only in a terminal
+        self.bar = tqdm(total=steps.stop, initial=steps.start, disable=hide, leave=False)
+
+    def close(self) -> None:
+        self.bar.close()
+        faulthandler.cancel_dump_traceback_later()
+
+    def note(self, step: int) -> None:
+        """A rank that doesn't call this for --timeout prints its stack."""
+        if time.time() > self.noted_at + 0.25:  # restarting that clock takes 0.3 ms
+            self.noted_at = time.time()
+            faulthandler.dump_traceback_later(self.timeout, file=2)
+            self.bar.update(step - self.bar.n)
+
+    def count_time(self, from_now_on: bool) -> None:
+        now = time.monotonic()
+        if self.counting_since is not None:
+            self.seconds += now - self.counting_since
+        self.counting_since = now if from_now_on else None
+
+    @contextmanager
+    def aside(self, device: torch.device) -> Iterator[None]:
+        """For work that must neither count as a step's time nor change its noise."""
+        was_counting = self.counting_since is not None
+        self.count_time(False)
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        self.count_time(was_counting)
+
+
+# ---- Gradients and losses ------------------------------------------------------------------------
 
 
 class _ModelWithLoss(nn.Module):
@@ -687,75 +637,112 @@ class _ModelWithLoss(nn.Module):
         return loss
 
 
+def _accumulate_gradients(ddp: DistributedDataParallel, run: Run) -> Tensor:
+    step = run._step_under_way()
+    if "warm_weights" not in vars(ddp):
+        with run._progress.aside(run.device):
+            _warm_up(ddp, _first_batch(run))
+    weights = vars(ddp)["warm_weights"]  # ddp.zero_grad() would walk the model at every step
+    for weight in weights:
+        weight.grad = None
+    batch_size, ranks = run.args.batch_size, run.job.world_size
+    loss_sum: Any = 0
+    items = 0
+    for part, batch in zip(step.parts, run.micro_batches(), strict=True):
+        is_last = part is step.parts[-1]
+        with nullcontext() if is_last else ddp.no_sync():  # exchange gradients only once
+            loss, count = _sum_and_count(ddp(batch), len(part))
+            loss_sum += loss.detach()
+            items += count
+            if is_last:
+                # Tell every rank our sums, in the background. A CPU tensor waits for no GPU, and on
+                # gloo, all-to-all takes fewer rounds than all-reduce.
+                mine = [items, run._sigterm.came_here, loss_sum.item() if loss_sum.is_cpu else 0]
+                for_each_rank = torch.tensor([mine] * ranks, dtype=torch.float64)
+                by_rank = torch.empty_like(for_each_rank)
+                exchange: Any = dist.all_to_all_single(by_rank, for_each_rank, async_op=True)
+            # Every item must weigh the same, so scale the sum, and undo DDP's averaging.
+            loss = loss * (ranks / batch_size)
+            (loss if step.scaler is None else step.scaler.scale(loss)).backward()
+    exchange.wait()
+    items, sigterms, cpu_loss = by_rank.sum(0).tolist()
+    if loss_sum.is_cpu:
+        loss_sum.fill_(cpu_loss)
+    else:
+        dist.all_reduce(loss_sum)  # only queued, so this waits for no GPU
+    if items not in (0, batch_size):  # tokens or pixels: divide by their number
+        for weight in weights:
+            if weight.grad is not None:
+                weight.grad *= batch_size / items
+    run._sigterm.is_agreed = sigterms > 0
+    step.loss = loss_sum / max(items, 1)
+    run._losses.add(loss_sum, int(items))
+    return step.loss.clone()
+
+
 def _sum_and_count(values: Tensor, samples: int) -> tuple[Tensor, int]:
     if values.ndim == 0:
         values = values.expand(samples)
     return values.sum(dtype=torch.float64), values.numel()
 
 
-def _begin_summing(**mine: float) -> Callable[[], dict[str, float]]:
-    """Add up each value over the ranks, in the background. Call the result to wait for the sums."""
-    # A CPU tensor waits for no GPU. On gloo, all-to-all takes fewer rounds than all-reduce.
-    for_each_rank = torch.tensor([list(mine.values())] * dist.get_world_size(), dtype=torch.float64)
-    by_rank = torch.empty_like(for_each_rank)
-    exchange: Any = dist.all_to_all_single(by_rank, for_each_rank, async_op=True)
-
-    def wait() -> dict[str, float]:
-        exchange.wait()
-        return dict(zip(mine, by_rank.sum(0).tolist(), strict=True))
-
-    return wait
-
-
-_weights_of: MutableMapping[nn.Module, list[Tensor]] = WeakKeyDictionary()  # each warmed-up DDP
-
-
 def _warm_up(ddp: DistributedDataParallel, batch: Any) -> None:
-    """DDP regroups its gradients after its first backward pass, which changes their rounding.
-
-    Spending that pass here keeps a resumed run bit-identical to one that was never stopped.
-    """
+    """DDP's first backward pass has other rounding errors. Spend it, or a resume is not exact."""
     before = {(name, buffer.shape): buffer.clone() for name, buffer in ddp.named_buffers()}
     ddp(batch).sum().backward()
     for name, buffer in ddp.named_buffers():  # one that has grown is a cache, and stays as it is
         buffer.copy_(before.get((name, buffer.shape), buffer))
-    _weights_of[ddp] = list(ddp.parameters())
+    vars(ddp)["warm_weights"] = list(ddp.parameters())
 
 
-@functools.cache  # once for each process
-def _watch_for_unfreezing() -> None:
-    """DDP exchanges the gradients of only those parameters that needed one when it was made."""
+@dataclass
+class _Losses:
+    """This epoch's sums. They stay on the device, since reading one waits for it."""
 
-    def note_frozen(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
-        if isinstance(parent, nn.parallel.DistributedDataParallel) and child is not None:
-            frozen = {name: p for name, p in child.named_parameters() if not p.requires_grad}
-            if frozen and dist.get_rank() == 0:
-                parent.register_forward_pre_hook(partial(_warn_if_unfrozen, frozen))
+    after: int  # they lack the steps up to this one
+    total: Any = 0  # of the losses that are finite
+    items: Any = 0
+    trained_on: Any = 0  # of the losses that an optimizer has used since the last check
 
-    nn.modules.module.register_module_module_registration_hook(note_frozen)
+    def add(self, total: Tensor, items: int) -> None:
+        self.total += total.nan_to_num(0, 0, 0)
+        self.items += total.isfinite() * items
+
+    def are_finite_with(self, model: nn.Module) -> bool:
+        norm = nn.utils.get_total_norm([p for p in model.parameters() if p.requires_grad])
+        trained_on, self.trained_on = self.trained_on, 0
+        return math.isfinite(trained_on) and math.isfinite(norm)
 
 
-def _warn_if_unfrozen(frozen: dict[str, nn.Parameter], *_: object) -> None:
-    if names := [name for name, weight in frozen.items() if weight.requires_grad]:
-        frozen.clear()  # once is enough
-        warn(
-            f"DDP doesn't know of {len(names)} unfrozen parameter(s), from {names[0]} on, so each"
-            " rank trains them on its own. Unfreeze them and wrap in DDP again, under"
-            " `if epoch >= N` while they are still frozen: a resume skips the earlier epochs."
-        )
+def _check_weights(model: nn.Module, losses: _Losses, step: int) -> None:
+    by_rank = gather((losses.are_finite_with(model), _digest(_sample_weights(model))))
+    if not all(is_finite for is_finite, _ in by_rank):
+        problem = f"the loss or the weights are not finite at step {step}."
+        raise Stop(f"{problem} Lower --lr, or check the data.")
+    if len(set(by_rank)) > 1:
+        advice = "wrap in DDP again, under `if epoch >= N` while they are still frozen"
+        _warn_once(f"the ranks' weights differ. If you unfreeze some, {advice}.")
+
+
+def _sample_weights(model: nn.Module) -> list[Tensor]:
+    """Enough values to tell whether they differ. Quantised or sparse ones are left out."""
+    plain = [p for p in model.parameters() if type(p) is nn.Parameter and p.layout == torch.strided]
+    return [weight.detach().flatten()[:: weight.numel() // 1000 + 1].clone() for weight in plain]
+
+
+def _digest(tensors: Any) -> bytes:
+    digest = hashlib.sha256()
+
+    def add(tensor: Tensor) -> Tensor:
+        values = tensor.to_dense().flatten().clone(memory_format=torch.contiguous_format)
+        digest.update(values.view(torch.uint8).numpy(force=True).data)
+        return tensor
+
+    _map(add, tensors)
+    return digest.digest()
 
 
 # ---- Testing -------------------------------------------------------------------------------------
-
-
-class _Measurement(NamedTuple):
-    """What compute_metrics gave for one key and one batch."""
-
-    first_sample: int
-    key: str
-    total: float
-    items: int
-    values: Tensor | None  # only if the key is kept
 
 
 @torch.no_grad()
@@ -782,7 +769,7 @@ def _test(
     parts = [list(samples[first : first + size]) for first in mine]
     modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
     model.eval()
-    found = []
+    found = []  # of plain tuples: under cProfile, a class of this file can't be pickled
     with together():
         for part, batch in zip(parts, load(dataset, parts, device, args.workers), strict=True):
             for key, values in compute_metrics(model, _move(batch, device)).items():
@@ -790,31 +777,28 @@ def _test(
                     kind = type(values).__name__
                     raise Stop(f"the metric {key!r} is a {kind}. Give tensors only: for text, ids.")
                 total, items = _sum_and_count(values, len(part))
-                kept = values.to("cpu", copy=True) if key in keep else None
-                found.append(_Measurement(part[0], key, total.item(), items, kept))
+                result = values.to("cpu", copy=True) if key in keep else (total.item(), items)
+                found.append((part[0], key, result))
             if not keep_going():
                 break
     for module, training in modes:  # parents come first, so each child has the last word
         module.train(training)
 
-    by_key: dict[str, list[_Measurement]] = {}
-    for measurement in sorted(itertools.chain(*gather(found)), key=lambda m: m.first_sample):
-        by_key.setdefault(measurement.key, []).append(measurement)
-    return {key: _combine(key, measurements) for key, measurements in by_key.items()}
+    by_key: dict[str, list] = {}
+    for _, key, result in sorted(itertools.chain(*gather(found)), key=lambda entry: entry[0]):
+        by_key.setdefault(key, []).append(result)
+    return {key: _combine(key, results) for key, results in by_key.items()}
 
 
-def _combine(key: str, measurements: list[_Measurement]) -> Tensor | float:
-    kept = [m.values for m in measurements if m.values is not None]
-    if not kept:
-        items = sum(m.items for m in measurements)
-        return sum(m.total for m in measurements) / items if items else math.nan
+def _combine(key: str, results: list) -> Tensor | float:
+    if not torch.is_tensor(results[0]):
+        total, items = map(sum, zip(*results, strict=True))
+        return total / items if items else math.nan
     try:
-        return torch.cat(kept)
+        return torch.cat(results)
     except RuntimeError as error:
-        raise Stop(
-            f"cannot keep {key!r} ({error}). `keep` takes tensors with a row for each item, and no"
-            " scalars. Rows must have one shape in all batches, so pad or flatten them."
-        ) from None
+        allowed = "a row for each item, of one shape in all batches, and no scalars"
+        raise Stop(f"cannot keep {key!r} ({error}). `keep` takes {allowed}.") from None
 
 
 def evaluate(
@@ -846,8 +830,7 @@ def load_in_turn(job: Job, args: argparse.Namespace) -> tuple[Any, Any]:
                     datasets = load_datasets(args)
         return datasets
     except _NoMnist as error:
-        if job.rank == 0:
-            warn(f"{error} Training on synthetic digits instead: the accuracy is not MNIST's.")
+        _warn_once(f"{error} Training on synthetic digits instead: the accuracy is not MNIST's.")
         args.dataset = "synthetic"
         return load_in_turn(job, args)
 
@@ -856,29 +839,47 @@ def name_of(dataset: Any) -> str:
     return getattr(dataset, "reported_as", type(dataset).__name__)
 
 
+def _load_steps(
+    dataset: Any, steps: range, job: Job, device: torch.device, args: argparse.Namespace
+) -> Iterator[_Step]:
+    splits = (_split(shard, args) for shard in shards(len(dataset), steps, job, args))
+    for_loader, for_steps = itertools.tee(enumerate(splits, steps.start + 1))
+    indices: Iterable = (part for _, parts in for_loader for part in parts)
+    if args.workers:  # without them, a batch draws from its step's noise
+        dataset = _Seeding(dataset, key=(args.seed, job.rank))
+        indices = ((step, i, part) for step, parts in for_loader for i, part in enumerate(parts))
+    batches = load(dataset, indices, device, args.workers)
+    return (_Step(step, parts, itertools.islice(batches, len(parts))) for step, parts in for_steps)
+
+
+@dataclass
+class _Seeding:
+    """In a loader worker, this seeds each batch, so that it is alike whichever worker reads it."""
+
+    dataset: Any
+    key: tuple[int, ...]
+
+    def __getitems__(self, batch: tuple) -> Any:
+        *position, indices = batch
+        seed_everything(torch.device("cpu"), *self.key, *position, 3)  # 3: unlike a step's noise
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # for code that looks there
+        read_all = getattr(self.dataset, "__getitems__", None)
+        return read_all(indices) if read_all else [self.dataset[index] for index in indices]
+
+
 def _first_batch(run: Run) -> Any:
     """One micro-batch, which every rank reads under the same seed. Warns if their copies differ."""
     args = run.args
-    digest = hashlib.sha256()
-
-    def add_to_digest(tensor: Tensor) -> Tensor:
-        values = tensor.to_dense().flatten().clone(memory_format=torch.contiguous_format)
-        digest.update(values.view(torch.uint8).numpy(force=True).data)
-        return tensor
-
     seed_everything(run.device, args.seed)
     shard = next(shards(len(run._dataset), range(1), run.job._replace(rank=0), args))
     part = _split(shard, args)[0]
     # Let --workers read it. If the data set opened a file in this process, the loader workers that
     # are forked later would share its position in that file, and read each other's samples.
     (batch,) = load(run._dataset, [part], run.device, args.workers)
-    _map(add_to_digest, batch)
-    digests = {theirs for read, theirs in gather((part, digest.digest())) if read == part}
-    if len(digests) > 1 and run.job.rank == 0:
-        warn(
-            "the ranks read different samples for the same index. The likely cause is a set or a"
-            " folder listing that load_datasets has not sorted."
-        )
+    digests = {theirs for read, theirs in gather((part, _digest(batch))) if read == part}
+    if len(digests) > 1:
+        cause = "a set or a folder listing that load_datasets has not sorted"
+        _warn_once(f"the ranks read different samples for one index. Look for {cause}.")
     return _move(batch, run.device)
 
 
@@ -900,10 +901,9 @@ def _move(batch: Any, device: torch.device) -> Any:
 
 
 def _has_to(value: object) -> bool:
-    try:
+    with suppress(Exception):  # a dict whose keys are attributes too raises KeyError
         return callable(value.to)  # type: ignore[attr-defined]
-    except Exception:  # a dict whose keys are attributes too raises KeyError
-        return False
+    return False
 
 
 def _map(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> Any:
@@ -920,9 +920,9 @@ def _map(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> A
     return nest
 
 
-def load(
-    dataset: Any, indices: Iterable[list[int]], device: torch.device, workers: int
-) -> Iterator[Any]:
+def load(dataset: Any, indices: Iterable, device: torch.device, workers: int) -> Iterator[Any]:
+    if workers and not isinstance(dataset, _Seeding):  # as in a test
+        dataset, indices = _Seeding(dataset, (int(torch.randint(2**31, ())),)), enumerate(indices)
     linux = sys.platform == "linux"
     pin = device.type == "cuda"
     loader = DataLoader(
@@ -938,24 +938,14 @@ def load(
     return iter(loader)
 
 
-def _stack(samples: Any) -> Any:
-    """A data set's __getitems__ may give a whole batch at once, as a named tuple."""
-    return samples if hasattr(samples, "_fields") else default_collate(samples)
-
-
 def _collate_for_pinning(samples: Any) -> Any:
     """An expanded tensor, which has a stride of 0, can't be pinned."""
-    return _map(
-        lambda x: x.contiguous() if x.layout == torch.strided and 0 in x.stride() else x,
-        collate(samples),
-    )
+    batch = collate(samples)
+    return _map(lambda x: x.clone() if x.layout == torch.strided and 0 in x.stride() else x, batch)
 
 
 def shield_loader(_: int) -> None:
-    """Slurm sends SIGTERM to loader workers too, and their death would abort the save.
-
-    So a worker ends only when its own rank sends the signal, or has died.
-    """
+    """Slurm signals loader workers too, and their death would abort the save. Obey our rank."""
     rank_pid = os.getppid()
 
     def watch() -> None:
@@ -983,15 +973,77 @@ def seed_everything(device: torch.device, *key: int) -> None:
 CHECKPOINT_FORMAT = 1
 
 
+@dataclass
+class _Checkpoint:
+    """What goes into --checkpoint, and when."""
+
+    recipe: dict[str, Any]
+    job: Job
+    args: argparse.Namespace
+    optimizer: torch.optim.Optimizer | None = None
+    others: dict[str, Any] = field(default_factory=dict)  # what run.resume was given by name
+    settings: str = ""  # the optimizer's, when the first run began
+    settled_at: int = 0  # the last step that was saved, or that the loop has left
+
+    def load(self, model: nn.Module, optimizer: Optimizer, others: dict) -> tuple[int, dict]:
+        """Returns the steps done, and the checkpoint's extras."""
+        if self.optimizer is not None:
+            raise Stop("call run.resume only once, and name a second optimizer: other=other.")
+        for name, other in others.items():
+            if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
+                raise Stop(f"{name} needs state_dict and load_state_dict. Or put it in run.state.")
+        self.optimizer = optimizer
+        self.others = others
+        settings = " ".join(repr(optimizer).split())
+        extras: dict[str, Any] = {}
+        if path := self.args.checkpoint:
+            self.settled_at = resume(model, optimizer, self.recipe, self.job, path, extras)
+        self.settings = extras.get("settings", settings)
+        if (old := self.settings) != settings:
+            _warn_once(f"{path} was made with {old}. Of {settings}, only lr takes effect.")
+        saved = extras.get("others", {})
+        for name, other in others.items():
+            try:
+                if name in saved:
+                    other.load_state_dict(saved[name])
+                elif self.settled_at:
+                    _warn_once(f"{path} has no {name}, which therefore starts anew.")
+            except Exception as error:
+                raise Stop(f"cannot resume {name} from {path} ({error!r}).") from None
+        for name in saved.keys() - others.keys():
+            _warn_once(f"run.resume was not given the {name} of {path}, so the next save drops it.")
+        return self.settled_at, extras
+
+    def save(self, model: nn.Module, step: int, state: dict, losses: _Losses) -> None:
+        if self.args.checkpoint and self.optimizer is not None:
+            others = {name: other.state_dict() for name, other in self.others.items()}
+            sums = {"loss": losses.total, "items": losses.items, "steps": step - losses.after}
+            extras = dict(state=state, sums=sums, settings=self.settings, others=others)
+            save(model, self.optimizer, self.recipe, step, self.job, self.args.checkpoint, extras)
+        self.settled_at = step
+
+    def save_left_step(self, model: nn.Module, left: _Step, state: dict, losses: _Losses) -> None:
+        """The loop may have been left because it diverged, or to swap, merge or cast weights."""
+        now = _sample_weights(model)
+        has_changed = _digest(left.weights_when_left or now) != _digest(now)
+        mine = left.is_done, has_changed, not losses.are_finite_with(model)
+        by_rank = gather(mine) if self.args.checkpoint else [mine]
+        is_done, has_changed, has_diverged = map(any, zip(*by_rank, strict=True))
+        step = left.number if is_done else left.number - 1
+        is_new = step > self.settled_at  # if not, an epoch's last lines may have run since
+        if has_diverged:
+            _warn_once(f"the loss or weights are not finite at step {step}, which is not saved.")
+        elif has_changed and is_new and self.args.checkpoint:
+            _warn_once(f"step {step} is not saved: the weights changed after the loop was left.")
+        elif not has_changed and (is_done or is_new):
+            self.save(model, step, state, losses)
+        self.settled_at = left.number
+
+
 def resume(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    recipe: dict,
-    job: Job,
-    path: Path,
-    extras: dict | None = None,  # is updated with those that were saved
+    model: nn.Module, optimizer: Optimizer, recipe: dict, job: Job, path: Path, extras: Any = None
 ) -> int:
-    """Load the checkpoint if there is one, and return the steps done."""
+    """Load the checkpoint if there is one, and return the steps done. Fills the dict `extras`."""
     step = 0
     checksums = None
     advice = "Move it away, or give another --checkpoint."
@@ -1006,11 +1058,10 @@ def resume(
                 if saved["format"] != CHECKPOINT_FORMAT:
                     raise ValueError(f"it has format {saved['format']}, not {CHECKPOINT_FORMAT}")
                 for key, value in recipe.items():
-                    if saved["recipe"][key] != value:
-                        advice = f"To train on, give --init-from {path} and another --checkpoint."
-                        raise ValueError(
-                            f"it was made with {key}={saved['recipe'][key]}, not {value}"
-                        )
+                    if (old := saved["recipe"][key]) != value:
+                        advice = "Giving the old value resumes it. To train on with the new one,"
+                        advice += f" give --init-from {path} and another --checkpoint."
+                        raise ValueError(f"it was made with {key}={old}, not {value}")
                 model.load_state_dict(saved["model"])
                 optimizer.load_state_dict(saved["optimizer"])
                 step = saved["step"]
@@ -1020,36 +1071,13 @@ def resume(
                 cause = f"{type(error).__name__}: {error}"
                 raise Stop(f"cannot resume from {path} ({cause}). {advice}") from None
         elif job.rank == 0:  # find out now, and not after hours, whether saving will work
-            write_file(Path(f"{os.path.realpath(path)}.probe"), b"").unlink()
+            write_file(Path(f"{os.path.realpath(path)}.probe"), b"").unlink(missing_ok=True)
     if any(theirs != checksums for theirs in gather(checksums)):
         advice = "Use a shared folder, or copy rank 0's to all."
         raise Stop(f"the ranks see different checkpoints at {path}. {advice}")
     if step and job.rank == 0:
         emit("resume", step=step)
     return step
-
-
-def _load_others(others: dict[str, Any], saved: dict[str, Any], job: Job, path: Path) -> None:
-    if job.rank == 0:
-        for name in sorted(others.keys() - saved.keys()):
-            warn(f"{path} has no {name}, which therefore starts anew.")
-        for name in sorted(saved.keys() - others.keys()):
-            warn(f"run.resume was not given the {name} of {path}, so the next save drops it.")
-    for name in sorted(others.keys() & saved.keys()):
-        try:
-            others[name].load_state_dict(saved[name])
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise Stop(f"cannot resume {name} from {path} ({cause}). Build it as before.") from None
-
-
-def _load_weights(model: nn.Module, path: Path) -> None:
-    """From one of our checkpoints, or from a plain state dict."""
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        model.load_state_dict(saved["model"] if "recipe" in saved else saved)
-    except Exception as error:
-        raise Stop(f"cannot use --init-from {path} ({type(error).__name__}: {error}).") from None
 
 
 def save(
@@ -1063,26 +1091,17 @@ def save(
 ) -> None:
     with together():  # a rank that left early would make the launcher kill rank 0 while it saves
         if job.rank == 0:
-            state = {
-                "format": CHECKPOINT_FORMAT,
-                "recipe": recipe,
-                "step": step,
-                "model": model.state_dict(),
-                "optimizer": optimizer.state_dict(),
-                "extras": extras or {},
-            }
+            header = {"format": CHECKPOINT_FORMAT, "recipe": recipe, "step": step}
+            state = header | {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            state["extras"] = extras or {}
             # A resume runs no pickled code, so it could not load NumPy's scalars.
             state = _map(np.generic.item, state, lambda value: isinstance(value, np.generic))
             if unsafe := _unloadable([state["optimizer"], state["extras"]]):
-                raise Stop(
-                    f"not saved to {path}: a resume could not load {unsafe}. Keep to tensors and"
-                    " plain values in run.state, and in the state of all that run.resume is given."
-                )
+                advice = "Give run.state and run.resume only tensors and plain values."
+                raise Stop(f"not saved to {path}: a resume could not load {unsafe}. {advice}")
             if unsafe := _unloadable([state["model"], recipe]):
-                _warn_once(
-                    f"{path} holds {unsafe}. A resume can load it only if you give that to"
-                    " torch.serialization.add_safe_globals, at the top of your script."
-                )
+                advice = "give that to torch.serialization.add_safe_globals at your script's top"
+                _warn_once(f"{path} holds {unsafe}. To resume, {advice}.")
             with _replacing(path) as file:
                 torch.save(state, file)
 
@@ -1090,15 +1109,9 @@ def save(
 def _unloadable(nest: Any) -> list[str]:
     """The classes in it that torch.load refuses with weights_only=True."""
     without_tensors = _map(lambda _: None, nest, lambda value: type(value) is Tensor)
-    file = BytesIO()
-    torch.save(without_tensors, file)
+    torch.save(without_tensors, file := BytesIO())
     file.seek(0)
     return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
-
-
-@functools.cache
-def _warn_once(text: str) -> None:
-    warn(text)
 
 
 def write_file(path: Path, data: bytes, tag: str = "") -> Path:
@@ -1109,23 +1122,36 @@ def write_file(path: Path, data: bytes, tag: str = "") -> Path:
 
 @contextmanager
 def _replacing(path: Path, tag: str = "") -> Iterator[IO[bytes]]:
-    """Whenever the process dies, `path` is whole. Writers that may overlap need different tags."""
+    """Whenever the process dies, `path` is whole. Threads that may overlap need different tags."""
     path = Path(path).resolve()  # replace what a symbolic link points to, not the link
-    temporary = path.with_name(f".{path.name}{tag}.tmp")
+    temporary, lock = (path.with_name(f".{path.name}{tag}.{end}") for end in ("tmp", "lck"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file)
-        temporary.replace(path)
+        with _locked(lock):  # or two jobs with one checkpoint would mix their saves
+            try:
+                with temporary.open("wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file)
+                temporary.replace(path)
+            finally:
+                with suppress(OSError):
+                    temporary.unlink(missing_ok=True)
+                    lock.unlink()
     except (OSError, RuntimeError) as error:  # torch.save hides an OSError behind a RuntimeError
-        advice = "Choose a writable folder with free space."
-        cause = error.__context__ or error
-        raise Stop(f"cannot write to {path.parent} ({cause}). {advice}") from None
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise Stop(f"cannot write to {path.parent} ({cause}). Choose another folder.") from None
+
+
+def _locked(path: Path) -> IO:
+    while True:
+        file = path.open("a")
+        with suppress(AttributeError, OSError):  # not every file system has locks
+            os.lockf(file.fileno(), os.F_LOCK, 0)
+        with suppress(FileNotFoundError):  # the job that we waited for has deleted it
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return file
+        file.close()
 
 
 # ---- One rank ------------------------------------------------------------------------------------
@@ -1150,7 +1176,8 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
         seed_everything(device, args.seed)
         model = build_model(args=args) if _takes_flags(build_model, args) else build_model()
         steps, speed = train(model.to(device), train_set, job, device, args, test_set, report)
-        _Run.end_latest()
+        if _Run.latest:  # it was made by a `train` that has replaced ours
+            _Run.latest._finish()
     except Stop as stop:
         if job.local_rank == 0:
             sys.stderr.write(f"error: {stop}\n")
@@ -1159,7 +1186,8 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
         sys.exit(1)
     dist.destroy_process_group()
     if job.rank == 0:
-        report |= {"test_samples": len(test_set), "samples_per_s": round(speed)}
+        report["test_samples"] = report.get("test_samples") or len(test_set)
+        report["samples_per_s"] = round(speed)
         emit("done", dataset=name_of(train_set), world_size=size, steps=steps, **report)
 
 
@@ -1170,11 +1198,13 @@ def _takes_flags(build: Callable, args: argparse.Namespace) -> bool:
         return False
     if isinstance(build, partial) and "args" in build.keywords:
         return False
-    # A default may only stand in for the flags: None, a Namespace with some, or nothing but flags.
-    names = {name for name in dir(named.default) if not name.startswith("_")}
-    if isinstance(named.default, argparse.Namespace) and names & vars(args).keys():
-        return True
-    return names <= vars(args).keys()
+    # A default is replaced only if it looks like the flags, and not like a config of your own.
+    default, flags = named.default, vars(args).keys()
+    names = {name for name in dir(default) if not name.startswith("_")}
+    values = {n for n in names if not inspect.isroutine(inspect.getattr_static(default, n, None))}
+    if values & flags:
+        return isinstance(default, argparse.Namespace) or values <= flags
+    return not names  # as for None, but not for a dict
 
 
 def _prepare_device(job: Job, args: argparse.Namespace) -> torch.device:
@@ -1188,15 +1218,12 @@ def _prepare_device(job: Job, args: argparse.Namespace) -> torch.device:
         if args.bf16 and not torch.cuda.is_bf16_supported(including_emulation=False):
             sys.exit(f"error: {torch.cuda.get_device_name()} has no bfloat16. Leave out --bf16.")
     else:
-        # With no core to spare, a gloo thread that wakes up pushes aside the one whose lock it
-        # needs, and every exchange is slow. Under this Linux policy, it waits for its turn.
+        # With all cores busy, gloo's threads keep interrupting each other, and every exchange is
+        # slow. Under this Linux policy, a thread that wakes up waits for its turn.
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if len(gpus) > 1 and job.local_rank == 0:
-        warn(
-            f"{torch.cuda.device_count()} GPUs are visible, and some stay idle."
-            " Start one rank per GPU."
-        )
+        warn(f"{torch.cuda.device_count()} GPUs are visible, and some stay idle. Start more ranks.")
     share_cores(job)
     # The first optimizer imports modules that hold on to the process group, if there is one by
     # then. Its threads would outlive the interpreter, and now and then abort a finished run.
@@ -1219,14 +1246,9 @@ def find_job() -> Job:
         launcher = "srun" if "SLURM_STEP_ID" in env else "env"
         if "TORCHELASTIC_RUN_ID" in env:
             launcher = "torchrun"
-        return Job(
-            launcher,
-            rank=int(env["RANK"]),
-            world_size=int(env["WORLD_SIZE"]),
-            local_rank=int(env.get("LOCAL_RANK", 0)),
-            local_size=int(env.get("LOCAL_WORLD_SIZE", 1)),
-            gpus_bound=bound and launcher == "srun",
-        )
+        rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        local_rank, local_size = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+        return Job(launcher, rank, world_size, local_rank, local_size, bound and launcher == "srun")
     # Open MPI sets the first of these. Other MPIs set PMI_SIZE, but so may srun.
     by_srun = "SLURM_STEP_ID" in env and "MPI_LOCALNRANKS" not in env
     if int(env.get("OMPI_COMM_WORLD_SIZE", 1 if by_srun else env.get("PMI_SIZE", 1))) > 1:
@@ -1256,9 +1278,7 @@ def own_gpus(job: Job, wanted: str) -> range:
         if wanted == "cuda":
             sys.exit(f"error: --device cuda, but torch sees 0 GPUs. {advice}, or use --device cpu.")
         if wanted == "auto" and assigned not in ("", "-1") and job.local_rank == 0:
-            warn(
-                f"GPUs {assigned} are assigned, but torch cannot use them: using the CPU. {advice}."
-            )
+            warn(f"GPUs {assigned} are set, but torch cannot use them: using the CPU. {advice}.")
         return range(0)
     if job.gpus_bound:
         return range(count)
@@ -1314,9 +1334,8 @@ def rendezvous_url(job: Job) -> str:
             name = names.split()[0]
             node = show(["scontrol", "show", "node", name]).stdout
         except Exception as error:
-            sys.exit(
-                f"error: cannot determine the first node's address ({error}). Set MASTER_ADDR."
-            )
+            problem = f"cannot determine the first node's address ({error})"
+            sys.exit(f"error: {problem}. Set MASTER_ADDR.")
         # A node's Slurm name need not resolve. Its NodeAddr does, but some sites hide it.
         address = node.split("NodeAddr=")[1].split()[0] if "NodeAddr=" in node else name
     port = env.get("MASTER_PORT")
@@ -1331,10 +1350,7 @@ def connect(job: Job, url: str, device: torch.device, timeout: float) -> str:
     """Join the process group and prove that it works. Returns the device's back end."""
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     stage = "rendezvous"
-    advice = (
-        "that every rank started, that MASTER_ADDR is reachable, that MASTER_PORT is free,"
-        " and GLOO_SOCKET_IFNAME"
-    )
+    advice = "MASTER_ADDR, GLOO_SOCKET_IFNAME, that MASTER_PORT is free, and every rank started"
 
     def give_up(cause: object) -> None:
         who = f"rank {job.rank} of {job.world_size}"
@@ -1359,10 +1375,8 @@ def connect(job: Job, url: str, device: torch.device, timeout: float) -> str:
         dist.init_process_group(backends, None, limit, job.world_size, job.rank, store)
         stage = "first collective"
         if backend == "nccl":
-            advice = (
-                "the output with NCCL_DEBUG=INFO, whether NCCL_P2P_DISABLE=1 or"
-                " NCCL_NVLS_ENABLE=0 helps, and NCCL_SOCKET_IFNAME"
-            )
+            cures = "NCCL_P2P_DISABLE=1 or NCCL_NVLS_ENABLE=0"
+            advice = f"the output with NCCL_DEBUG=INFO, NCCL_SOCKET_IFNAME, and if {cures} helps"
         probe = torch.ones(1, device=device)
         dist.all_reduce(probe)
         probe.item()  # NCCL only queued the work
@@ -1487,29 +1501,19 @@ def at_least(minimum: float, kind: type = int, below: float = 2**31) -> Callable
 
 
 def parse_args() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__.splitlines()[0],
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-        parents=[FLAGS],
-    )
+    style = argparse.ArgumentDefaultsHelpFormatter
+    about = __doc__.splitlines()[0]
+    parser = argparse.ArgumentParser(description=about, formatter_class=style, parents=[FLAGS])
     add = parser.add_argument
-    add(
-        "--dataset",
-        choices=["auto", "mnist", "synthetic"],
-        default="auto",
-        help="auto: MNIST if it comes within 20 s",
-    )
+    datasets = ["auto", "mnist", "synthetic"]
+    add("--dataset", choices=datasets, default="auto", help="auto: MNIST if it comes within 20 s")
     add("--data-dir", type=Path, default="./data", help="where the data is; the demo: MNIST/raw")
     add("--workers", type=at_least(0), default=0, help="loader processes per rank")
     add("--batch-size", type=at_least(1), default=128, help="samples per step, over all ranks")
     add("--micro-batch-size", type=at_least(1), help="most samples in a rank's model at once")
     add("--epochs", type=at_least(1), default=1, help="passes, without a last partial batch")
     add("--lr", type=at_least(1e-12, float), default=0.01, help="peak learning rate")
-    add(
-        "--checkpoint",
-        type=Path,
-        help="file to save to and resume from; all ranks must see it, and no other job may use it",
-    )
+    add("--checkpoint", type=Path, help="file to save to and resume from; all ranks must see it")
     add("--checkpoint-every", type=at_least(1), default=100, help="steps between saves")
     add("--init-from", type=Path, help="checkpoint or state dict whose weights to start from")
     add("--compile", action="store_true", help="use torch.compile")
@@ -1517,13 +1521,9 @@ def parse_args() -> argparse.Namespace:
     add("--nprocs", type=at_least(1), help="ranks under plain python; unset: one per GPU, or 2")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if any")
     add("--seed", type=at_least(0), default=0, help="for the weights, the order and all else")
-    add(
-        "--timeout",
-        type=at_least(1, float),
-        default=300,
-        help="seconds that loading, a step or a save may take before a rank counts as stuck",
-    )
+    add("--timeout", type=at_least(1, float), default=300, help="seconds to load, step or save")
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from torch.distributed.launch
+    parser.set_defaults(**FLAGS._defaults)  # or the defaults above would overrule yours
     return parser.parse_args()
 
 
@@ -1553,13 +1553,14 @@ def main(**functions: Callable) -> None:
 
 # ---- For programs whose own `train` has the loop of release f72c489 ------------------------------
 
-# They also import _ModelWithLoss, _warm_up and _first_batch, so keep those as they are.
-
 
 class _Run(Run):
+    """Keep _ModelWithLoss, _warm_up, _first_batch and _accumulate_gradients for them too."""
+
     latest: "_Run | None" = None
     start = property(lambda run: run._resumed_at)
-    training_seconds = property(lambda run: run._seconds)
+    training_seconds = property(lambda run: run._progress.seconds)
+    _finished: _Step | None = None  # the last step that reached after_step
 
     def __init__(
         self,
@@ -1579,19 +1580,23 @@ class _Run(Run):
     def after_step(self, loss: Tensor) -> None:
         """Later lines of the step may count on its checkpoint, so this doesn't wait for its end."""
         if self._current:
-            self._check_and_save(self._current, left=False)
+            self._current.is_done = True
+            super()._check_and_save(self._current)
+            self._finished = self._current
 
-    @classmethod
-    def end_latest(cls) -> None:
-        """What our `train` does after `fit`, for a `train` that has replaced it."""
-        run, cls.latest = cls.latest, None
-        if run:
-            run._end_step(left=True)
-            run._close()
+    def _check_and_save(self, step: _Step) -> None:
+        if step is not self._finished or self._sigterm.is_agreed:
+            super()._check_and_save(step)
 
+    def _end_left_step(self) -> None:
+        if self._current is not self._finished:  # it was left before after_step, and is not saved
+            self._take_step()
+        super()._end_left_step()
 
-def _accumulate_gradients(ddp: DistributedDataParallel, run: Run) -> Tensor:
-    return run.backward(ddp)
+    def _finish(self) -> None:
+        _Run.latest = None
+        self._end_left_step()
+        self._close()
 
 
 # ==== The demo's data: delete this section once load_datasets is yours ============================
@@ -1630,15 +1635,11 @@ def _load_digits(args: argparse.Namespace) -> tuple[Digits, Digits]:
     # The other ranks are waiting, so give up on a download well before they give up on us.
     patience = min(args.timeout / 2, 20 if args.dataset == "auto" else math.inf)
     deadline = time.monotonic() + patience
-    folder = args.data_dir / "MNIST/raw"
+    raw = args.data_dir / "MNIST/raw"
     try:
-        arrays = [
-            read_mnist(folder / name, md5, MNIST.mirrors, deadline) for name, md5 in MNIST.resources
-        ]
+        arrays = [read_mnist(raw / gz, md5, MNIST.mirrors, deadline) for gz, md5 in MNIST.resources]
     except Stop as stop:
-        if args.dataset == "auto":
-            raise _NoMnist(str(stop)) from None
-        raise
+        raise _NoMnist(str(stop)) if args.dataset == "auto" else stop from None
     return Digits("mnist", *arrays[:2]), Digits("mnist", *arrays[2:])
 
 
@@ -1665,9 +1666,8 @@ def read_mnist(archive: Path, md5: str, mirrors: list[str], deadline: float) -> 
 
     for path, unpack in (archive.with_suffix(""), bytes), (archive, gzip.decompress):
         try:
-            return parse(unpack(path.read_bytes()))
-        except FileNotFoundError:
-            pass
+            with suppress(FileNotFoundError):
+                return parse(unpack(path.read_bytes()))
         except Exception as error:
             warn(f"ignoring {path}, which is truncated or unreadable ({error}).")
     problem = "there is no mirror"
@@ -1684,8 +1684,7 @@ def read_mnist(archive: Path, md5: str, mirrors: list[str], deadline: float) -> 
             problem = f"{url}: incomplete or too slow"
         except Exception as error:
             problem = f"{url}: {error}"
-    advice = f"Put MNIST's four archives in {archive.parent}."
-    raise Stop(f"cannot get {archive.name} ({problem}). {advice}")
+    raise Stop(f"cannot get {archive.name} ({problem}). Put MNIST's archives in {archive.parent}.")
 
 
 # ==== End of the demo's data ======================================================================
