@@ -113,7 +113,7 @@ def compile_shared(
     shape), and must not wait for other ranks. Your training step will do: weights, buffers,
     gradients, modes, random state and optimizers are put back. Schedulers, GradScalers, data
     iterators and your own counters are not. For several models, give a list: warm_up gets one, and
-    one is returned.
+    one is returned. Add hooks before this call: one that is added to a layer afterwards never runs.
 
     Ranks need Linux, and the same torch, Python, compiler, CPU features, GPU model and thread
     count, or they compile. In the max-autotune modes they reuse rank 0's tuning, yet run ptxas on
@@ -129,7 +129,7 @@ def compile_shared(
     is_list = isinstance(model, list | tuple)
     models = nn.ModuleList(model if is_list else [model])  # type: ignore[arg-type, list-item]
     share = _can_share(models) and share
-    cache_moves = share and _cache_moves(bundle_path)
+    cache_moves = _cache_moves(share, bundle_path)
     compiled_models = _compile(models, regions, cache_moves, **kwargs)
     compiled = compiled_models if is_list else compiled_models[0]
 
@@ -205,10 +205,10 @@ def _can_share(models: nn.Module) -> bool:
     return not in_ddp
 
 
-def _cache_moves(bundle_path: Path | str | None) -> bool:
+def _cache_moves(share: bool, bundle_path: Path | str | None) -> bool:
     """Whether rank 0's work may be used at another path: by another rank, or by a later job."""
-    paths = gather(None if bundle_path else _cache_paths())
-    return None in paths or len(set(paths)) > 1
+    shares, paths = zip(*gather((share, None if bundle_path else _cache_paths())), strict=True)
+    return shares[0] and (None in paths or len(set(paths)) > 1)
 
 
 def _compile(
@@ -222,7 +222,7 @@ def _compile(
     # With these headers, torch runs the compiler even when every kernel is cached.
     ours = {"cpp_cache_precompile_headers": False}
     if cache_moves:
-        # This launcher's kernels hold the path of rank 0's cache, and look for their tuning there.
+        # With Inductor's static launcher, kernels look for their tuning at rank 0's cache path.
         ours["use_static_cuda_launcher"] = False
     # torch refuses a mode beside options, so the mode is spelled out.
     kwargs["options"] = _options_of(mode or "default") | ours | (options or {})
@@ -608,14 +608,9 @@ def find_job() -> Job:
         launcher = "srun" if "SLURM_STEP_ID" in env else "env"
         if "TORCHELASTIC_RUN_ID" in env:
             launcher = "torchrun"
-        return Job(
-            launcher,
-            rank=int(env["RANK"]),
-            world_size=int(env["WORLD_SIZE"]),
-            local_rank=int(env.get("LOCAL_RANK", 0)),
-            local_size=int(env.get("LOCAL_WORLD_SIZE", 1)),
-            gpus_bound=bound and launcher == "srun",
-        )
+        rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        local_rank, local_size = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+        return Job(launcher, rank, world_size, local_rank, local_size, bound and launcher == "srun")
     # Open MPI sets the first of these. Other MPIs set PMI_SIZE, but so may srun.
     by_srun = "SLURM_STEP_ID" in env and "MPI_LOCALNRANKS" not in env
     if int(env.get("OMPI_COMM_WORLD_SIZE", 1 if by_srun else env.get("PMI_SIZE", 1))) > 1:
@@ -645,9 +640,7 @@ def own_gpus(job: Job, wanted: str) -> range:
         if wanted == "cuda":
             sys.exit(f"error: --device cuda, but torch sees 0 GPUs. {advice}, or use --device cpu.")
         if wanted == "auto" and assigned not in ("", "-1") and job.local_rank == 0:
-            warn(
-                f"GPUs {assigned} are assigned, but torch cannot use them: using the CPU. {advice}."
-            )
+            warn(f"GPUs {assigned} are set, but torch cannot use them: using the CPU. {advice}.")
         return range(0)
     if job.gpus_bound:
         return range(count)
@@ -703,9 +696,8 @@ def rendezvous_url(job: Job) -> str:
             name = names.split()[0]
             node = show(["scontrol", "show", "node", name]).stdout
         except Exception as error:
-            sys.exit(
-                f"error: cannot determine the first node's address ({error}). Set MASTER_ADDR."
-            )
+            problem = f"cannot determine the first node's address ({error})"
+            sys.exit(f"error: {problem}. Set MASTER_ADDR.")
         # A node's Slurm name need not resolve. Its NodeAddr does, but some sites hide it.
         address = node.split("NodeAddr=")[1].split()[0] if "NodeAddr=" in node else name
     port = env.get("MASTER_PORT")
@@ -720,10 +712,7 @@ def connect(job: Job, url: str, device: torch.device, timeout: float) -> str:
     """Join the process group and prove that it works. Returns the device's back end."""
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     stage = "rendezvous"
-    advice = (
-        "that every rank started, that MASTER_ADDR is reachable, that MASTER_PORT is free,"
-        " and GLOO_SOCKET_IFNAME"
-    )
+    advice = "MASTER_ADDR, GLOO_SOCKET_IFNAME, that MASTER_PORT is free, and every rank started"
 
     def give_up(cause: object) -> None:
         who = f"rank {job.rank} of {job.world_size}"
@@ -748,10 +737,8 @@ def connect(job: Job, url: str, device: torch.device, timeout: float) -> str:
         dist.init_process_group(backends, None, limit, job.world_size, job.rank, store)
         stage = "first collective"
         if backend == "nccl":
-            advice = (
-                "the output with NCCL_DEBUG=INFO, whether NCCL_P2P_DISABLE=1 or"
-                " NCCL_NVLS_ENABLE=0 helps, and NCCL_SOCKET_IFNAME"
-            )
+            cures = "NCCL_P2P_DISABLE=1 or NCCL_NVLS_ENABLE=0"
+            advice = f"the output with NCCL_DEBUG=INFO, NCCL_SOCKET_IFNAME, and if {cures} helps"
         probe = torch.ones(1, device=device)
         dist.all_reduce(probe)
         probe.item()  # NCCL only queued the work

@@ -71,6 +71,9 @@ def build_model() -> nn.Module:
 
     `a` is a batch of inputs of one shape, on the device. It may also return a list with a dict or
     a string for each input. Raise Unsuitable to reject an input; other errors end the run.
+
+    All of it runs in eval mode, so Monte Carlo dropout must switch itself on in forward. To take
+    gradients, work on a.clone() inside `with torch.inference_mode(False), torch.enable_grad()`.
     """
     return TemplateMatcher()
 
@@ -83,7 +86,7 @@ def load_tensor(path: Path) -> Any:
     if path.suffix.lower() == ".pt":
         # Never run pickled code, although torch's own message advises it.
         with suppress(pickle.UnpicklingError, EOFError, TypeError):
-            return _map(Tensor.to_dense, torch.load(path, map_location="cpu", weights_only=True))
+            return _map_arrays(Tensor.to_dense, torch.load(path, "cpu", weights_only=True))
         raise ValueError("it is damaged, or holds something other than tensors")
     if path.suffix.lower() == ".npy":
         return _as_tensor(np.load(path, allow_pickle=False))
@@ -98,36 +101,6 @@ def encode_output(output: Any) -> bytes:
     file = io.BytesIO()
     torch.save(output, file)
     return file.getvalue()
-
-
-def _load_image(path: Path) -> Tensor:
-    """Upright RGB, as (3, height, width) in [0, 1]. Only grey keeps 16 bits; alpha is dropped.
-
-    Several pages or frames, and signed, 12-bit or 32-bit integer samples, are refused by name.
-    """
-    # Given a path, Pillow would map an uncompressed TIFF into memory, and turn it wrongly.
-    with open(path, "rb") as stream:
-        file: Any = Image.open(stream)
-        pages = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)  # MPO: with previews
-        if file.format == "TIFF":
-            tags = file.tag_v2  # those of the current page, by their numbers in the standard
-            bits = tags.get(258, [1])[0]
-            signed = 2 in tags.get(339, ())
-            inverted = bits > 8 and tags.get(262) == 0
-            if signed or inverted or ("I" in file.mode and bits != 16):
-                raise ValueError(f"its {bits}-bit samples are signed, inverted or of unknown scale")
-            thumbnails = [tags.get(254, 0) & 1 for _ in ImageSequence.Iterator(file)]
-            if thumbnails[0]:
-                raise ValueError("its first page is a thumbnail. Load it yourself")
-            pages -= sum(thumbnails)
-            file.seek(0)
-        if pages > 1:
-            raise ValueError(f"it has {pages} pages or frames. Split it, or load it yourself")
-        image = ImageOps.exif_transpose(file)
-    if image.mode[0] in "IF":  # convert() would clip 16-bit and float images
-        grey = np.array(image, np.float32) / (1 if image.mode == "F" else 65535)
-        return torch.from_numpy(grey).repeat(3, 1, 1)
-    return torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1)[:3] / 255
 
 
 # ==== 2. The loops: the main process feeds a queue, and a worker on each GPU empties it ===========
@@ -153,7 +126,7 @@ class Unsuitable(Exception):
 
 
 def run(
-    inputs: Iterable[tuple[str, Any]],
+    inputs: Iterable[tuple[str | int, Any]],
     b: Any,
     out_dir: Path | str,
     *,
@@ -173,21 +146,21 @@ def run(
 ) -> dict[str, float]:
     """Write out_dir/<name><suffix> for each (name, input or path). Raises Stop if any is missing.
 
+    A rerun knows an input by its name alone, and the model by its state_dict() alone. So use a new
+    folder after editing inputs or code, a pipeline that the module holds, or quantised weights.
+
     Workers are new processes, and don't see globals that you set at run time: pass settings with
-    functools.partial. Each call of the model is seeded from `seed` and its inputs' names, so a run
-    can be repeated exactly, unless `load` or `collate` draws noise too.
+    functools.partial. They share one copy of a module's weights, but each calls a function anew.
+    Each call of the model, but not of load or collate, is seeded by `seed` and its inputs' names.
 
-    collate(inputs) makes one batch of a list, in a worker, and never in two threads at once. It
-    must keep the order, since row i is saved for input i. A sort in place is noticed and made up
-    for, but not one of a copy, or with every entry replaced. With collate, inputs may be anything
-    that can be pickled, and only a Path goes through `load`. Whatever in the batch has a .to() is
-    moved by it, and other mappings reach the model as plain dicts. If collate pads, outputs per
-    token include the padding.
+    collate(inputs) makes one batch of a list, in a worker, and never in two threads at once. Row i
+    is saved for input i, so keep the order: only a sort of the given list itself can be made up
+    for. With collate, inputs may be anything that can be pickled, and only a Path goes through
+    `load`. Whatever in the batch has a .to() is moved by it, and other mappings reach the model as
+    plain dicts. If collate pads, outputs per token include the padding.
 
-    Workers share one copy of a module's weights, but each calls a function for itself. Each reads a
-    batch ahead, so with only a few batches some may stay idle.
-
-    Under a launcher, each copy takes inputs[rank::world_size], so all need the same order.
+    Under a launcher, each copy takes inputs[rank::world_size], so all need the same order. If one
+    rank calls this alone, it too does only its share, unless you give already_split=True.
     """
     job = find_job()
     gpus = own_gpus(job, device)
@@ -195,8 +168,6 @@ def run(
     if not already_split:
         inputs = itertools.islice(inputs, job.rank, None, job.world_size)
         total = total and math.ceil(total / job.world_size)
-    if load and collate:
-        inputs = _warning_of_strings(inputs)
     task = _Task(
         model=build_model if model is None else model,
         load=load or load_tensor,
@@ -214,7 +185,7 @@ def run(
 
 
 def _feed_workers(
-    inputs: Iterable[tuple[str, Any]], batch_size: int, b: Any, gpus: range, outputs: "_Outputs"
+    inputs: Iterable[tuple[Any, Any]], batch_size: int, b: Any, gpus: range, outputs: "_Outputs"
 ) -> None:
     """Nothing here blocks for long without workers.join(), which raises if a worker has failed."""
     nprocs = len(outputs.progress)
@@ -262,18 +233,18 @@ def worker(
     job: Job,
     gpus: range,
     seed: int,
-    weights: Connection | Queue,  # the parcel of _send_task: the model, and your functions
-    tasks: Queue,  # the batches
+    weights: Connection | Queue,
+    tasks: Queue,
     b: Any,
     progress: Tensor,
     out_dir: Path,
 ) -> None:
     """While the model runs on one batch, threads read the next and write the last."""
+    parcel, batches = weights, tasks  # the parcel holds the model and your functions
     with _worker_process(index, job, gpus, len(progress)) as device:
-        task = _receive_task(weights, seed, device)
-        own_b = _replace(lambda tensor: tensor.to(device), b)
-        tensors_of_b = _tensors(own_b)
-        writes_to_b = _count_writes(tensors_of_b)
+        task = _receive_task(parcel, seed, device)
+        own_b = _map(lambda tensor: tensor.to(device), b)
+        versions_of_b = [(tensor, tensor._version) for tensor in _tensors(own_b)]
         manifest = task.manifest
 
         def write(results: list[_Result], inputs: int) -> None:
@@ -288,11 +259,11 @@ def worker(
         progress[index, _READY_AT] = time.time()
         writer = _threads(1, device)
         writing = writer.submit(write, [], 0)
-        for groups, inputs in _read_ahead(tasks, task, device, progress[index]):
+        for groups, inputs in _read_ahead(batches, task, device, progress[index]):
             results = []
             for group, a in groups:
                 results += _infer(task, group, a, own_b, device)
-            if _count_writes(tensors_of_b) != writes_to_b:
+            if any(tensor._version != version for tensor, version in versions_of_b):
                 raise Stop(_WROTE_TO_B)
             if results and manifest:  # only now, so that a failed first try leaves the folder free
                 claim(out_dir, manifest, None)
@@ -340,9 +311,13 @@ def _send_task(outputs: "_Outputs", b_digest: str, workers: int) -> Connection |
     state = None
     other_tensors = {}
     if not isinstance(model, nn.Module):
-        model = seeded_model(outputs.task.seed, model)
-        state = model.state_dict()
-        state.update(_replace(Tensor.cpu, state))  # or a worker's GPU would hold two sets
+        try:
+            model = seeded_model(outputs.task.seed, model)
+            state = model.state_dict()
+        except Exception as error:
+            error.add_note("If model= is or builds no nn.Module, like a pipeline, wrap it in one.")
+            raise
+        state.update(_map(Tensor.cpu, state))  # or a worker's GPU would hold two sets
         other_tensors = {
             (path, name): value.detach()
             for path, module in model.named_modules()
@@ -362,7 +337,7 @@ def _send_task(outputs: "_Outputs", b_digest: str, workers: int) -> Connection |
     try:
         torch.save(contents, data)
     except Exception as error:
-        raise Stop(f"cannot reach the workers ({error}). {_HOW_TO_REACH_WORKERS}") from None
+        raise Stop(f"cannot reach the workers ({error!r}). {_HOW_TO_REACH_WORKERS}") from None
     copies = mp.get_context("spawn").Queue()
     copies.cancel_join_thread()  # or exiting would wait for ever to flush to dead workers
     for _ in range(workers):
@@ -382,20 +357,22 @@ def _share(b: Any) -> Any:
         raise TypeError(f"a {type(value).__name__} is no tensor, string, bytes, number or None")
 
     try:
-        b = _replace(prepare, b, _is_leaf)
+        b = _map(prepare, b, _is_leaf)
     except TypeError as error:
         raise Stop(f"cannot share b: {error}.") from None
     needed = 2**16 + len(_outline(b))  # the queues' locks live in /dev/shm too
-    needed += sum(part.untyped_storage().nbytes() for part in _tensors(b) if not part.is_shared())
+    dense = [part for part in _tensors(b) if part.layout == torch.strided]  # torch shares the rest
+    needed += sum(part.untyped_storage().nbytes() for part in dense if not part.is_shared())
     if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free < needed:
         raise Stop(f"/dev/shm has no room for b's {needed:,} bytes. In Docker, raise --shm-size.")
-    return _replace(Tensor.share_memory_, b)
+    _map(Tensor.share_memory_, dense)
+    return b
 
 
 class _PackedB:
-    """Arrives in a worker as b, whose text goes by shared memory too.
+    """Sends b's text through shared memory, like its tensors, and arrives in a worker as b.
 
-    If its arguments overfill a pipe, starting a worker waits for it: for ever, should it die first.
+    Long text would fill the pipe for a worker's arguments, and hang us if it died while starting.
     """
 
     def __init__(self, b: Any) -> None:
@@ -408,21 +385,12 @@ class _PackedB:
 
 def _outline(b: Any) -> bytes:
     """b, with ... in the place of each tensor."""
-    return pickle.dumps(_replace(lambda _: ..., b))
+    return pickle.dumps(_map(lambda _: ..., b))
 
 
 def _fill_outline(outline: Tensor, tensors: list[Tensor]) -> Any:
     b = pickle.loads(outline.numpy().data)
-    return _replace(lambda _: tensors.pop(0), b, lambda value: value is ...)
-
-
-def _warning_of_strings(inputs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    has_warned = False
-    for name, item in inputs:
-        if isinstance(item, str) and not has_warned:
-            warn(f"{name} is a string, so it skips load= and is collated as text. Give a Path.")
-            has_warned = True
-        yield name, item
+    return _map(lambda _: tensors.pop(0), b, lambda value: value is ...)
 
 
 class _Outputs:
@@ -438,6 +406,7 @@ class _Outputs:
         self.manifest: dict[str, Any] = {}
         self.is_claimed = False
         self.warned_of_order = False
+        self.warned_of_string = False
         self.queued: set[str] = set()
         self.skipped: set[str] = set()
         self.outdated: list[str] = []
@@ -460,13 +429,10 @@ class _Outputs:
     @contextmanager
     def guarded(self, b: Any) -> Iterator[None]:
         """Workers stop at an ordinary write to b. This also finds one through .data or NumPy."""
-        changed_on_a_gpu = False
         try:
             yield
-        except Stop as stop:
-            changed_on_a_gpu = str(stop) == _B_HAS_CHANGED
-            raise
         finally:
+            changed_on_a_gpu = str(sys.exception()) == _B_HAS_CHANGED
             with suppress(Stop):  # or a rerun would be refused for what a failed producer left
                 self.claim_unless_empty()
             if changed_on_a_gpu or _digest_of_b(b) != self.manifest["b"]:
@@ -482,15 +448,19 @@ class _Outputs:
             warn("collate reorders its list, so inputs go one by one. Keeping the order is faster.")
             self.warned_of_order = True
 
-    def to_do(self, name: str, item: Any) -> tuple[str, Any] | None:
+    def to_do(self, name: Any, item: Any) -> tuple[str, Any] | None:
         """The input, ready for the queue; or None, if it has its output or can't be sent."""
         self.claim_unless_empty()
-        name = os.path.normpath(name)
+        name = os.path.normpath(str(name) if isinstance(name, int | np.integer) else name)
         if name in self.queued or name in self.skipped or name.split(os.sep)[0] in ("", ".."):
             raise Stop(f"the input name {name!r} is repeated, or leads out of the output folder.")
         path = self.path(name)
         collate = self.task.collate
         is_file = isinstance(item, os.PathLike if collate else os.PathLike | str)
+        skips_load = isinstance(item, str) and collate and self.task.load is not load_tensor
+        if skips_load and not self.warned_of_string and os.path.isfile(item):
+            warn(f"{name} is a string, so it skips load= and is collated as text. Give a Path.")
+            self.warned_of_string = True
         if os.path.isfile(path):
             if os.path.getsize(path):
                 self.skipped.add(name)
@@ -505,9 +475,9 @@ class _Outputs:
             return name, item
         file = io.BytesIO()
         try:  # pickle it at once, since a producer may reuse its buffer
-            _Pickler(file).dump(item if collate else _map(_as_tensor, item))
+            _Pickler(file).dump(item if collate else _map_arrays(_as_tensor, item))
         except Exception as error:
-            warn(f"cannot use {name}: {error}")
+            warn(f"cannot use {name}: {_reason(error)}")
             return None
         return name, file.getvalue()
 
@@ -587,6 +557,10 @@ def claim(out_dir: Path, manifest: dict[str, Any], suffix: str | None = ".pt") -
         raise Stop(f"cannot read {path} ({error!r}). {advice}") from None
     if changed:
         raise Stop(f"{out_dir} was made with different {' and '.join(changed)}. {advice}")
+
+
+def _reason(error: Exception) -> str:
+    return str(error) or type(error).__name__
 
 
 def _first_few(names: list[str]) -> str:
@@ -688,7 +662,7 @@ def _read_ahead(
         loaded = map_in_threads(partial(_read, task), batch, batch.values())
         for name, a in zip(batch, loaded, strict=True):
             if a is not None:
-                shape = "" if task.collate else repr(_map(lambda x: (x.shape, x.dtype), a))
+                shape = "" if task.collate else repr(_map_arrays(lambda x: (x.shape, x.dtype), a))
                 alike.setdefault(shape, {})[name] = a
         for inputs in alike.values():
             a = _collate(task, inputs, device)
@@ -718,12 +692,42 @@ def _read(task: _Task, name: str, item: Any) -> Any:
         if os.path.exists(item) and not (os.path.isfile(item) or os.path.isdir(item)):
             raise ValueError("it is a pipe or a device, and reading it might never end")
         loaded = task.load(Path(item))
-        return loaded if task.collate else _map(_as_tensor, loaded)
+        return loaded if task.collate else _map_arrays(_as_tensor, loaded)
     except Exception as error:
         is_text = isinstance(item, str) and not os.path.exists(item)
         hint = ". If it is text, give run() a collate=." if is_text else ""
-        warn(f"cannot read {name}: {error}{hint}")
+        warn(f"cannot read {name}: {_reason(error)}{hint}")
         return None
+
+
+def _load_image(path: Path) -> Tensor:
+    """Upright RGB, as (3, height, width) in [0, 1]. Only grey keeps 16 bits; alpha is dropped.
+
+    Several pages or frames, and signed, 12-bit or 32-bit integer samples, are refused by name.
+    """
+    # Given a path, Pillow would map an uncompressed TIFF into memory, and turn it wrongly.
+    with open(path, "rb") as stream:
+        file: Any = Image.open(stream)
+        pages = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)  # MPO: with previews
+        if file.format == "TIFF":
+            tags = file.tag_v2  # those of the current page, by their numbers in the standard
+            bits = tags.get(258, [1])[0]
+            signed = 2 in tags.get(339, ())
+            inverted = bits > 8 and tags.get(262) == 0
+            if signed or inverted or ("I" in file.mode and bits != 16):
+                raise ValueError(f"its {bits}-bit samples are signed, inverted or of unknown scale")
+            thumbnails = [tags.get(254, 0) & 1 for _ in ImageSequence.Iterator(file)]
+            if thumbnails[0]:
+                raise ValueError("its first page is a thumbnail. Load it yourself")
+            pages -= sum(thumbnails)
+            file.seek(0)
+        if pages > 1:
+            raise ValueError(f"it has {pages} pages or frames. Split it, or load it yourself")
+        image = ImageOps.exif_transpose(file)
+    if image.mode[0] in "IF":  # convert() would clip 16-bit and float images
+        grey = np.array(image, np.float32) / (1 if image.mode == "F" else 65535)
+        return torch.from_numpy(grey).repeat(3, 1, 1)
+    return torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1)[:3] / 255
 
 
 _collating = threading.Lock()  # the model's thread collates retries, and tokenizers can't be shared
@@ -741,7 +745,8 @@ def _collate(task: _Task, inputs: dict[str, Any], device: torch.device) -> Any:
             with _collating:
                 batch = task.collate(given)
             return _Reordered() if _is_reordered(list(inputs.values()), given) else batch
-        batch = _map(lambda *tensors: torch.stack(tensors).cpu(), *inputs.values())
+        columns = zip(*map(_tensors, inputs.values()), strict=True)
+        batch = _map(lambda _: torch.stack(next(columns)).cpu(), next(iter(inputs.values())))
         return _map(Tensor.pin_memory, batch) if device.type == "cuda" else batch
     except Exception as error:
         return Unsuitable(f"it cannot be collated ({error!r})")
@@ -754,8 +759,9 @@ def _is_reordered(before: list[Any], after: list[Any]) -> bool:
     ]
     if Counter(map(id, after)) == ids:
         return bool(moved)
-    # Some were replaced. Python has one object for each small int, so a new one can look moved.
-    return any(not isinstance(entry, int) for entry in moved)
+    # Some were replaced. Python has one object for each small int, and for each string of under
+    # two characters, so a new one can look moved.
+    return not all(isinstance(x, int) or (type(x) in (str, bytes) and len(x) < 2) for x in moved)
 
 
 class _Result(NamedTuple):
@@ -779,7 +785,7 @@ def _infer(
         with torch.inference_mode():
             # Moving also copies b's dicts, so a model that edits them changes no later batch.
             arguments = [a] if b is None else [a, b]
-            output = task.model(*_replace(partial(_move, device), arguments, _has_to))
+            output = task.model(*_map(partial(_move, device), arguments, _has_to))
         output = _copy_output(output, names)  # a GPU reports its errors only here
         return [_Result(name, output, row) for row, name in enumerate(names)]
     except Exception as error:
@@ -788,7 +794,7 @@ def _infer(
             error.add_note(f"The inputs were: {', '.join(names)}")
             raise
         if len(names) == 1:
-            warn(f"{names[0]} is unsuitable: {error}")
+            warn(f"{names[0]} is unsuitable: {_reason(error)}")
             return []
     # Retry only out here: the exception holds on to the failed batch's memory.
     results = []
@@ -799,10 +805,9 @@ def _infer(
 
 
 def _has_to(value: object) -> bool:
-    try:
+    with suppress(Exception):  # a dict whose keys are attributes too raises KeyError
         return callable(value.to)  # type: ignore[attr-defined]
-    except Exception:  # a dict whose keys are attributes too raises KeyError
-        return False
+    return False
 
 
 def _move(device: torch.device, value: Any) -> Any:
@@ -813,13 +818,13 @@ def _move(device: torch.device, value: Any) -> Any:
 def _copy_output(output: Any, names: list[str]) -> Any:
     """A copy on the CPU, since the model may reuse its buffers for the next batch."""
     if isinstance(output, list) and all(isinstance(entry, Mapping | str) for entry in output):
-        output = _replace(_copy_to_cpu, output)
+        output = _map(_copy_to_cpu, output)
         buffers = np.ndarray | np.void | bytearray
-        output = _replace(lambda x: x.copy(), output, lambda x: isinstance(x, buffers))
+        output = _map(lambda x: x.copy(), output, lambda x: isinstance(x, buffers))
         shapes: list[tuple[int, ...]] = [(len(output),)]
     else:
         try:
-            output = _map(_copy_to_cpu, output)
+            output = _map_arrays(_copy_to_cpu, output)
         except TypeError as error:
             raise Stop(
                 f"cannot save the model's output: {error}. Return a list with a dict or a string"
@@ -838,7 +843,7 @@ def _write_output(path: Path, result: _Result, encode: Callable[[Any], bytes]) -
         if isinstance(result.output, list):
             data = encode(result.output[result.row])
         else:  # clone the row, or torch.save would write the whole batch
-            data = encode(_map(lambda rows: rows[result.row].clone(), result.output))
+            data = encode(_map_arrays(lambda rows: rows[result.row].clone(), result.output))
     except Exception as error:
         warn(f"cannot encode {path}: {error!r}")
         return
@@ -877,35 +882,29 @@ def _write_whole(path: Path, data: bytes) -> None:
 _Array = Tensor | np.ndarray | np.generic
 
 
-def _map(function: Callable, *nests: Any) -> Any:
-    """For inputs and outputs: call `function` on the arrays at each place in nests of one shape."""
-    first = nests[0]
-    if isinstance(first, _Array):
-        return function(*nests)
-    if isinstance(first, Mapping):
-        return {key: _map(function, *(nest[key] for nest in nests)) for key in first}
-    if isinstance(first, tuple):
-        return _like(first, [_map(function, *parts) for parts in zip(*nests, strict=True)])
-    if first is None:
-        return None
-    # A list is ambiguous: an entry might be one input's, or a whole batch's.
-    raise TypeError(f"expected tensors in dicts and tuples, but found a {type(first).__name__}")
-
-
-def _replace(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> Any:
+def _map(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> Any:
     """A copy of any dicts, tuples and lists, with `function` applied to what is wanted in them."""
     if wanted(nest):
         return function(nest)
     if isinstance(nest, Mapping):
-        return {key: _replace(function, nest[key], wanted) for key in nest}
-    if isinstance(nest, tuple | list):
-        values = [_replace(function, value, wanted) for value in nest]
-        return values if isinstance(nest, list) else _like(nest, values)
+        return {key: _map(function, nest[key], wanted) for key in nest}
+    if isinstance(nest, list):
+        return [_map(function, value, wanted) for value in nest]
+    if isinstance(nest, tuple):
+        values = [_map(function, value, wanted) for value in nest]
+        return type(nest)(*values) if hasattr(nest, "_fields") else tuple(values)
     return nest
 
 
-def _like(original: tuple, values: list[Any]) -> tuple:
-    return type(original)(*values) if hasattr(original, "_fields") else tuple(values)
+def _map_arrays(function: Callable, nest: Any) -> Any:
+    """For inputs and outputs. They hold no list, whose entries might be rows or whole batches."""
+
+    def checked(x: Any) -> Any:
+        if not isinstance(x, _Array):
+            raise TypeError(f"expected tensors in dicts and tuples, but found a {type(x).__name__}")
+        return function(x)
+
+    return _map(checked, nest, lambda x: not isinstance(x, Mapping | tuple | None))
 
 
 def _is_leaf(value: object) -> bool:
@@ -914,12 +913,8 @@ def _is_leaf(value: object) -> bool:
 
 def _tensors(nest: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    _replace(found.append, nest)
+    _map(found.append, nest)
     return found
-
-
-def _count_writes(tensors: list[Tensor]) -> int:
-    return sum(tensor._version for tensor in tensors)
 
 
 def _as_tensor(value: Any) -> Tensor:
@@ -939,14 +934,26 @@ def digest(tensors: dict[str, Any]) -> str:
     for name, value in tensors.items():
         if isinstance(value, Tensor):
             total.update(repr((name, value.dtype, list(value.shape))).encode())
-            total.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            total.update(_bytes_of(value.detach().cpu()))
+        elif isinstance(value, torch.ScriptObject):  # a quantised LSTM's, whose repr is an address
+            total.update(_digest_of_b(value.__getstate__()).encode())
         else:
             total.update(repr(value).encode())
     return total.hexdigest()
 
 
+def _bytes_of(tensor: Tensor) -> Any:
+    if tensor.layout != torch.strided:  # a dense copy might not fit into memory
+        sparse = tensor.to_sparse_coo().coalesce()
+        return _digest_of_b((sparse.indices(), sparse.values())).encode()
+    values = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+    if len(values) < 2:  # then any stride counts as contiguous, and view() would refuse it
+        values = values.clone(memory_format=torch.contiguous_format)
+    return values.view(torch.uint8).numpy().data
+
+
 def _digest_of_b(b: Any) -> str:
-    return digest({"b": b if _is_leaf(b) else _replace(_digest_of_b, b, _is_leaf)})
+    return digest({"b": b if _is_leaf(b) else _map(_digest_of_b, b, _is_leaf)})
 
 
 # ---- Launching: the same in every script that has it ---------------------------------------------
@@ -963,14 +970,9 @@ def find_job() -> Job:
         launcher = "srun" if "SLURM_STEP_ID" in env else "env"
         if "TORCHELASTIC_RUN_ID" in env:
             launcher = "torchrun"
-        return Job(
-            launcher,
-            rank=int(env["RANK"]),
-            world_size=int(env["WORLD_SIZE"]),
-            local_rank=int(env.get("LOCAL_RANK", 0)),
-            local_size=int(env.get("LOCAL_WORLD_SIZE", 1)),
-            gpus_bound=bound and launcher == "srun",
-        )
+        rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        local_rank, local_size = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+        return Job(launcher, rank, world_size, local_rank, local_size, bound and launcher == "srun")
     # Open MPI sets the first of these. Other MPIs set PMI_SIZE, but so may srun.
     by_srun = "SLURM_STEP_ID" in env and "MPI_LOCALNRANKS" not in env
     if int(env.get("OMPI_COMM_WORLD_SIZE", 1 if by_srun else env.get("PMI_SIZE", 1))) > 1:
@@ -1000,9 +1002,7 @@ def own_gpus(job: Job, wanted: str) -> range:
         if wanted == "cuda":
             sys.exit(f"error: --device cuda, but torch sees 0 GPUs. {advice}, or use --device cpu.")
         if wanted == "auto" and assigned not in ("", "-1") and job.local_rank == 0:
-            warn(
-                f"GPUs {assigned} are assigned, but torch cannot use them: using the CPU. {advice}."
-            )
+            warn(f"GPUs {assigned} are set, but torch cannot use them: using the CPU. {advice}.")
         return range(0)
     if job.gpus_bound:
         return range(count)
@@ -1091,7 +1091,7 @@ def run_files(args: argparse.Namespace, **options: Any) -> dict[str, float]:
     try:
         b = (options.get("load") or load_tensor)(args.shared) if args.shared else None
     except Exception as error:
-        raise Stop(f"cannot read --shared {args.shared}: {error}") from None
+        raise Stop(f"cannot read --shared {args.shared}: {_reason(error)}") from None
 
     def rank_of(name: str) -> int:  # by the name alone: a file may arrive while the nodes list
         return int(hashlib.sha256(os.fsencode(name)).hexdigest(), 16) % job.world_size
@@ -1125,7 +1125,7 @@ def parse_args() -> argparse.Namespace:
     add("--nprocs", type=at_least(1), help="workers; unset: one per GPU, or 2 (1 under a launcher)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if any")
     add("--seed", type=at_least(0), default=0, help="for initial weights, noise and the demo")
-    add("--timeout", type=at_least(1, float), default=120, help="seconds until it counts as stuck")
+    add("--timeout", type=at_least(1, float), default=120, help="idle seconds before a stack dump")
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from torch.distributed.launch
     args = parser.parse_args()
     if args.shared and not args.inputs:
