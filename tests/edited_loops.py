@@ -1,68 +1,110 @@
-"""Put lines into today's `fit`, or into the `train` of release f72c489, and run it on the pool's ranks."""
+"""The loop as a real function with room for a test's lines, in today's spelling and in that of release f72c489.
 
-import ast
+It runs through main(), in the process group that is there: the pool's three ranks, or a group of one.
+"""
+
 import random
-import re
-import textwrap
+from argparse import Namespace
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import torch
-from harness import ROOT, TRAIN, records
-from rank_pool import run_main, sigterm
+from harness import records
+from rank_pool import run_main
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import ddp_mnist
 
-LOOPS = {"fit": TRAIN, "train": ROOT / "tests/released/recipes-f72c489/compiled_training.py"}
-# Where an edit goes: below the last line that matches.
-PLACES = {
-    "top": r"optimizer = build_optimizer",
-    "resumed": r"run\.resume\(|run = _Run\(",
-    "epoch_start": r"for epoch in",
-    "step_start": r"for step in",
-    "after_backward": r"loss = ",
-    "step_end": r"optimizer\.step\(\)|run\.after_step",
-    "epoch_end": r"run\.test\(",
+# A test's lines are functions of `now`, which holds the loop's variables. They may return one of these.
+CONTINUE, BREAK, RETURN = JUMPS = "continue", "break", "return"
+
+
+def at(steps, action):
+    """Lines that run in those steps only. The action is a jump or a function."""
+    return lambda now: now.run.step in steps and (action if action in JUMPS else action(now))
+
+
+def nothing(now):
+    pass
+
+
+def update(now):
+    now.optimizer.param_groups[0]["lr"] = now.run.args.lr * ddp_mnist.lr_factor(now.run.step, now.run.total)
+    now.optimizer.step()
+
+
+def loop(now, lines):
+    def run_lines(*places):
+        results = (lines.get(place, nothing)(now) for place in places)
+        return next((result for result in results if isinstance(result, str)), None)
+
+    if run_lines("top", "resume", "resumed") == RETURN:
+        return
+    now.ddp = DistributedDataParallel(now.run.model_with_loss, gradient_as_bucket_view=True)
+    for epoch in now.run.epochs():
+        now.epoch = epoch
+        run_lines("epoch_start")
+        for _ in lines["steps"](now):
+            jump = run_lines("step_start", "backward", "after_backward", "update", "after_step", "step_end")
+            if jump == RETURN:
+                return
+            if jump == BREAK:
+                break
+        if run_lines("test", "epoch_end") == BREAK:
+            break
+
+
+LINES = {
+    "resume": lambda now: now.run.resume(now.optimizer, **now.others),
+    "steps": lambda now: now.run.steps(now.epoch),
+    "backward": lambda now: setattr(now, "loss", now.run.backward(now.ddp, now.others.get("scaler"))),
+    "update": update,
+    "test": lambda now: now.run.test(now.epoch, keep=[]),
+}
+RELEASED_LINES = LINES | {
+    "resume": nothing,
+    "backward": lambda now: setattr(now, "loss", ddp_mnist._accumulate_gradients(now.ddp, now.run)),
+    "after_step": lambda now: now.run.after_step(now.loss),
 }
 
 
-def edited_loop(spelling, replace, edits):
-    (function,) = [node for node in ast.parse(LOOPS[spelling].read_text()).body if getattr(node, "name", 0) == spelling]
-    function.body = function.body[1:]
-    lines = ast.unparse(function).splitlines()
-    rows = {place: max(i for i, line in enumerate(lines) if re.search(PLACES[place], line)) for place in edits}
-    for place, row in rows.items():
-        indent = re.match(" *", lines[row])[0] + "    " * lines[row].endswith(":")
-        lines[row] += "\n" + textwrap.indent(textwrap.dedent(edits[place]), indent)
-    code = "\n".join(lines)
-    for old, new in replace.items():
-        assert code.count(old) == 1, old
-        code = code.replace(old, new)
-    return code
+def fit(now, lines, run):
+    now.run, now.optimizer = run, ddp_mnist.build_optimizer(run.model, run.args)
+    loop(now, LINES | lines)
+
+
+def released_train(now, lines, model, dataset, job, device, args, test_set, report):
+    now.optimizer = ddp_mnist.build_optimizer(model, args)
+    now.run = run = ddp_mnist._Run(model, now.optimizer, dataset, test_set, job, device, args, report)
+    loop(now, RELEASED_LINES | lines)
+    return run.step, (run.step - run.start) * args.batch_size / run.training_seconds
 
 
 class Noisy(list):
+    shift = 0  # for the loop to set, as it would call set_epoch
+
     def __getitem__(self, index):
         inputs, label = super().__getitem__(index)
-        return inputs + 0.01 * (torch.rand(1) + random.random() + np.random.rand()), label
+        return inputs + self.shift + 0.01 * (torch.rand(1) + random.random() + np.random.rand()), label
 
 
-def train(spelling="fit", *flags, to="c", replace=None, functions=None, **edits):
+def build_model():
+    return nn.Sequential(nn.Linear(6, 300), nn.Dropout(), nn.Linear(300, 2))
+
+
+def train(spelling="fit", *flags, to="c", functions=None, **lines):
     """Three epochs of four steps, with a save at step 10 and at each epoch's end."""
     data = torch.randn(48, 6, generator=torch.Generator().manual_seed(0))
-    samples = Noisy((row, int(row[0] > 0)) for row in data)
-    model, seen = [], {}
-
-    def build_model():
-        model.append(nn.Sequential(nn.Linear(6, 300), nn.Dropout(), nn.Linear(300, 2)))
-        return model[0]
-
-    names = vars(ddp_mnist) | {"sigterm": sigterm, "seen": seen}
-    exec(edited_loop(spelling, replace or {}, edits), names)
-    patches = {spelling: names[spelling], "build_model": build_model, "load_datasets": lambda _: (samples, samples)}
+    now = Namespace(samples=Noisy((row, int(row[0] > 0)) for row in data), seen={}, others={})
+    given = {"fit": partial(fit, now, lines), "build_model": build_model, "load_datasets": lambda _: [now.samples] * 2}
     sizes = ["--batch-size=12", "--micro-batch-size=3", "--epochs=3", "--checkpoint-every=10"]
-    with mock.patch.multiple(ddp_mnist, **patches | (functions or {})):
-        result = run_main(ddp_mnist, ddp_mnist.main, *sizes, f"--checkpoint={to}", *flags)
-    vars(result).update(seen=seen, model=model[0] if model else None, lines=records(result.out, "epoch="))
+    with mock.patch.dict(vars(ddp_mnist)):  # main() replaces the script's functions for good
+        if spelling == "train":
+            ddp_mnist.train = partial(released_train, now, lines)
+        main = partial(ddp_mnist.main, **given | (functions or {}))
+        result = run_main(ddp_mnist, main, *sizes, *[f"--checkpoint={to}"] * bool(to), *flags)
+    model = now.run.model if "run" in now else None
+    vars(result).update(seen=now.seen, others=now.others, model=model, lines=records(result.out, "epoch="))
     return result

@@ -16,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TRAIN, INFER, COMPILE = (ROOT / f"{name}.py" for name in ("ddp_mnist", "multi_gpu_inference", "compile_cache_share"))
+PLAIN_TRAINING, PLAIN_INFERENCE = (ROOT / f"tests/recipes/plain_{name}.py" for name in ("training", "inference"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LAUNCHER_VARIABLES = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "RANK", "WORLD_")
 LAUNCHER_VARIABLES += ("GLOO_", "OMPI_", "PMI_")
@@ -54,12 +55,9 @@ def records(text, start):
     return [dict(word.split("=", 1) for word in line.split() if "=" in word) for line in lines]
 
 
-def edited_copy(script, folder, *edits, lines=None):
-    """A user's copy of a script: later definitions replace its own. `lines` go above their keys."""
+def edited_copy(script, folder, *edits):
+    """A user's copy of a script: later definitions replace its own."""
     body, guard, entry = script.read_text().rpartition('\nif __name__ == "__main__":')
-    for place, code in (lines or {}).items():
-        (line,) = [line for line in body.splitlines(keepends=True) if place in line]
-        body = body.replace(line, textwrap.indent(textwrap.dedent(code), re.match(" *", line)[0]) + "\n" + line)
     edit = "\n".join(map(textwrap.dedent, edits))
     used = {node.id for node in ast.walk(ast.parse(body + guard + entry + edit)) if is_read(node)}
     for node in ast.parse(edit).body:
@@ -82,13 +80,17 @@ def readme_code(name, fixed=True):
     return "".join(line[1:] + "\n" for line in code.splitlines() if not line.startswith("-" if fixed else "+"))
 
 
-def readme_program(name, folder, changes=None):
-    """That block as a file, with each key of `changes` replaced by its value."""
-    code = readme_code(name)
-    for old, new in (changes or {}).items():
+def replaced(code, changes):
+    """Each key of `changes`, which must stand in the code once, is replaced by its value."""
+    for old, new in changes.items():
         assert code.count(old) == 1, old
         code = code.replace(old, new)
-    (path := folder / f"{name.replace(' ', '_')}.py").write_text(code)
+    return code
+
+
+def readme_program(name, folder, changes=None):
+    """That block as a file, with those changes."""
+    (path := folder / f"{name.replace(' ', '_')}.py").write_text(replaced(readme_code(name), changes or {}))
     return path
 
 

@@ -87,8 +87,8 @@ def on_three_ranks(body):
 
 
 def run_main(script, main, *flags):
-    """In a test's body: call the `main` of a program that imports `script`, as one of the pool's ranks."""
-    place = {"RANK": dist.get_rank(), "LOCAL_RANK": dist.get_rank(), "WORLD_SIZE": COUNT}
+    """In a test's body: call the `main` of a program that imports `script`, as a rank of the present group."""
+    place = {"RANK": dist.get_rank(), "LOCAL_RANK": dist.get_rank(), "WORLD_SIZE": dist.get_world_size()}
     with (
         mock.patch.dict(os.environ, {key: str(value) for key, value in place.items()}),
         mock.patch("sys.argv", ["program", "--device=cpu", *flags]),
@@ -103,11 +103,13 @@ def run_main(script, main, *flags):
         except SystemExit:
             failed = True
     handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    out, err = ddp_mnist.gather((out.getvalue(), err.getvalue()))[0]
+    texts = [out.getvalue(), err.getvalue()]
+    dist.broadcast_object_list(texts, 0)
+    out, err = texts
     return Namespace(out=out, err=err, failed=failed, sigterm_handler=handler)
 
 
 def sigterm(now):
     """One rank gets it, and the others must learn of it."""
-    if now and dist.get_rank() == 1:
+    if now and dist.get_rank() == min(1, dist.get_world_size() - 1):
         os.kill(os.getpid(), signal.SIGTERM)

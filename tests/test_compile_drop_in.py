@@ -54,6 +54,14 @@ def test_the_static_launcher_is_turned_off_only_if_the_cache_moves(differing, ke
     assert ("use_static_cuda_launcher" in torch_compile.call_args.kwargs["options"]) == turned_off
 
 
+@pytest.mark.slow
+@on_three_ranks
+def test_share_may_differ_by_rank_and_all_ranks_take_rank_0s_options():
+    with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR="cache"), mock.patch.object(torch, "compile") as compile_:
+        share.compile_shared(nn.Identity(), id, share=torch.distributed.get_rank() == 0, bundle_path="bundle")
+    assert compile_.call_args.kwargs["options"]["use_static_cuda_launcher"] is False
+
+
 def test_a_model_of_a_list_that_holds_no_region_is_compiled_whole(arguments):
     student = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     share.compile_shared([student, nn.Linear(1, 1)], id, regions=list(student))

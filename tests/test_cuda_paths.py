@@ -7,8 +7,19 @@ import sys
 import pytest
 import torch
 from compiling import COUNT_HITS, NO_PROBES, CountingCompiler
-from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy, free_port, readme_program, records
-from training import IN_A_STEP, SYNTHETIC, checkpoint, write_mnist
+from harness import (
+    COMPILE,
+    INFER,
+    PLAIN_INFERENCE,
+    PLAIN_TRAINING,
+    ROOT,
+    TRAIN,
+    edited_copy,
+    free_port,
+    readme_program,
+    records,
+)
+from training import OWN_FIT, SYNTHETIC, checkpoint, write_mnist
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("gpus")]
 two_gpus = pytest.mark.gpu(2)
@@ -51,12 +62,13 @@ def test_training_saves_and_resumes_with_one_context_for_each_rank(launch, tmp_p
 @two_gpus
 def test_a_step_waits_for_the_gpu_only_if_the_loss_is_logged(launch, tmp_path):
     forbid = """
-    torch.cuda.set_sync_debug_mode("error" if step >= 2 else "default")
-    if step == 15:
-        emit("reached", step=step)
-        float(loss)
+    def in_a_step(run, loss):
+        torch.cuda.set_sync_debug_mode("error" if run.step >= 2 else "default")
+        if run.step == 15:
+            emit("reached", step=run.step)
+            float(loss)
     """
-    script = edited_copy(TRAIN, tmp_path, lines={IN_A_STEP: forbid})
+    script = edited_copy(TRAIN, tmp_path, OWN_FIT, forbid)
     for run in launch.ranks(2, script, SYNTHETIC, "--micro-batch-size=50"):
         assert "reached step=15" in run.fails("float(loss)", "synchronizing CUDA operation").out
 
@@ -197,6 +209,49 @@ def test_the_gan_trains_on_each_ranks_own_gpu(launch, tmp_path):
     runs = launch.program(program, SYNTHETIC, "--batch-size=640", "--checkpoint=c", ranks=2)
     assert [contexts(run.succeeds()) for run in runs] == [["0"], ["1"]]
     assert checkpoint(tmp_path / "c")["extras"]["others"].keys() == {"d_optimizer", "ema"}
+
+
+@two_gpus
+def test_plain_training_saves_and_resumes_on_each_ranks_own_gpu_and_no_step_waits_for_it(launch, tmp_path):
+    forbid = """
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def forbid_waits(optimizer, *_):
+        step = next(iter(optimizer.state.values()))["step"]
+        torch.cuda.set_sync_debug_mode("error" if step % 8 else "default")  # an epoch's end saves and tests
+
+    register_optimizer_step_post_hook(forbid_waits)
+    """
+    write_mnist(tmp_path)
+    script = edited_copy(PLAIN_TRAINING, tmp_path, CONTEXTS, forbid)
+    for epochs in 1, 2:
+        run = launch.torchrun(2, script, "--batch-size=64", f"--epochs={epochs}", "--workers=1").succeeds()
+        assert contexts(run) == ["0", "1"] and checkpoint(tmp_path / "checkpoint.pt")["step"] == 8 * epochs
+    assert "resume step=8" in run.out and "device_id" not in run.err
+
+
+@two_gpus
+def test_plain_inference_gives_each_worker_a_gpu_and_the_caller_none(launch, tmp_path):
+    program = """
+    import torch
+    from plain_inference import build_model, predict
+
+    class Placed(torch.nn.Linear):
+        def forward(self, a):
+            used = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+            assert len(build_model(a.device)([{}, "rows"])) == 2 and torch.ones(1).cuda().device == a.device
+            return {"output": super().forward(a), "used": used}
+
+    def build(device):
+        return Placed(3, 3, device=device)
+
+    if __name__ == "__main__":
+        results = list(predict(build, torch.ones(3, 3), nprocs=3))
+        assert all(result["output"].is_cpu for result in results) and not torch.cuda.is_initialized()
+        assert sorted(result["used"] for result in results) == sorted([i % torch.cuda.device_count()] for i in range(3))
+    """
+    shutil.copy(PLAIN_INFERENCE, tmp_path)
+    launch.program(program).succeeds()
 
 
 # Without the demo's comparison with an eager twin, since that is one of values.

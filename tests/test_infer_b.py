@@ -28,6 +28,36 @@ def test_the_digests_of_what_release_f72c489_took_as_b_are_the_same():
     ]
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_and_strided_tensors_are_hashed_by_value():
+    eye, huge = torch.eye(3), torch.sparse_coo_tensor([[0], [0]], [1.0], [10**7] * 2, check_invariants=True)
+    unsorted = torch.sparse_coo_tensor([[2, 0, 1], [2, 0, 1]], torch.ones(3), check_invariants=True)
+    alike = [
+        [eye.to_sparse(), eye.to_sparse_csr(), unsorted],
+        [eye.flip(0).to_sparse()],
+        [(2 * eye).to_sparse()],
+        [huge],
+        [torch.ones(1), torch.ones(1, 5)[:, 0], torch.tensor(1.0).expand(1), torch.tensor([-1j]).conj().imag],
+        [torch.tensor([1 + 1j, 1 + 2j]), torch.tensor([1 - 1j, 1 - 2j]).conj()],
+    ]
+    digests = [{digest_of(tensor) for tensor in tensors} for tensors in alike]
+    assert [len(found) for found in digests] == [1] * 6 and len(set.union(*digests)) == 6
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantised_lstm_is_hashed_by_value_and_other_quantised_layers_as_in_release_cf8390b():
+    def quantised(layer, value=1, kinds=None):
+        for weight in layer.parameters():
+            weight.data = value * torch.linspace(-1, 1, weight.numel()).view(weight.shape)
+        return torch.ao.quantization.quantize_dynamic(nn.Sequential(layer), kinds).state_dict()
+
+    first, again, other = (quantised(nn.LSTM(40, 40), value) for value in (1, 1, 2))
+    assert infer.digest(first) == infer.digest(again) != infer.digest(other)
+    embeddings = {nn.Embedding: torch.ao.quantization.float_qparams_weight_only_qconfig}
+    stable = quantised(nn.Linear(4, 4)), quantised(nn.Embedding(4, 4), kinds=embeddings)
+    assert [infer.digest(state)[:16] for state in stable] == ["a2396815591a5f08", "b99a57637e324f69"]
+
+
 def test_values_that_a_model_could_tell_apart_have_different_digests():
     one = torch.ones(1)
     values = ["1", b"1", 1, 1.0, True, 1j, one, None, "None", "", [], (), {}, ["a", "b"], ["b", "a"], ["ab"], ("ab",)]

@@ -33,17 +33,19 @@ class Embedder(nn.Module):
         return {"sum": tokens.sum(1), "batch": torch.full([len(tokens)], len(tokens))}
 
 
-def test_lines_of_text_fill_their_batches_and_a_bad_one_is_named(tmp_path, capfd, hardware):
+def test_lines_of_text_fill_their_batches_and_a_bad_one_is_named(tmp_path, capfd, hardware, monkeypatch):
     texts = ["word " * (1 + index % 7) for index in range(24)]
     texts[5], texts[13] = "é", "long " * 20
     (tmp_path / "file").write_text(texts[23])
-    inputs = [(str(index), item) for index, item in enumerate([*texts[:23], tmp_path / "file"])]
+    texts[2] = texts[3] = "file"  # a string that names one is still text
+    monkeypatch.chdir(tmp_path)
+    inputs = enumerate([*texts[:23], tmp_path / "file"])
     options = {"collate": tokenize, "load": Path.read_text, "nprocs": 1, "batch_size": 4, "device": hardware.device}
     with pytest.raises(infer.Stop, match=r"no output: 13, 5$"):
         infer.run(inputs, None, tmp_path / "out", model=Embedder(), **options)
     errors = capfd.readouterr().err
     assert "5 is unsuitable: it cannot be collated (UnicodeEncodeError" in errors and "13 is unsuitable: too" in errors
-    assert errors.count("skips load=") == 1 and "0 is a string" in errors and "Give a Path" in errors
+    assert errors.count("skips load=") == 1 and "2 is a string" in errors and "Give a Path" in errors
     for index in set(range(24)) - {5, 13}:
         output = torch.load(tmp_path / f"out/{index}.pt")
         assert (output["sum"], output["batch"]) == (sum(texts[index].encode()), 1 if index // 4 in (1, 3) else 4)
@@ -114,6 +116,9 @@ def test_a_collate_that_sorts_gives_each_output_its_own_name_and_one_warning(tmp
         (["aa", "bb"], "batch[:] = [text.upper() for text in batch]", False),
         ([3, 1, 2], "batch[:] = [number + 1 for number in batch]", False),
         (["aa", "bb"], "batch.clear()", False),
+        (["hi", "", " ", "a", " a"], "batch[:] = [text.strip() for text in batch]", False),
+        ([b"", b" "], "batch[:] = [text.strip() for text in batch]", False),
+        (["b", "a"], "batch.sort()", True),
     ],
 )
 def test_replacing_entries_is_not_reordering(values, edit, reordered):

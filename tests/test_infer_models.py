@@ -171,6 +171,49 @@ def test_a_model_from_transformers_is_rebuilt_in_a_worker_and_its_output_is_a_di
     torch.testing.assert_close(torch.load(tmp_path / "x.pt"), {key: value[0] for key, value in expected.items()})
 
 
+class Saliency(nn.Linear):
+    """Takes gradients as build_model's docstring says, and has dropout that switches itself on."""
+
+    def __init__(self):
+        super().__init__(3, 1)
+        self.register_buffer("edges", torch.eye(3).to_sparse())
+
+    def forward(self, a, b):
+        with pytest.raises(RuntimeError, match="does not require grad"):
+            super().forward(a).sum().backward()
+        with torch.inference_mode(False), torch.enable_grad():
+            a = a.clone().requires_grad_()
+            (gradient,) = torch.autograd.grad(super().forward(a).square().sum(), a)
+        noise = nn.functional.dropout(torch.ones(len(a), 99), training=True)
+        return (self.edges @ (b["sparse"] @ gradient.T)).T * b["column"], noise
+
+
+@pytest.mark.slow
+def test_a_model_may_take_gradients_and_hold_sparse_tensors_and_names_may_be_numbers(tmp_path):
+    b = {"sparse": 2 * torch.eye(3).to_sparse(), "column": torch.ones(1, 5)[:, 0]}
+    rows, model = torch.rand(2, 3), infer.seeded_model(0, Saliency)
+    infer.run(zip([0, np.int64(1)], rows, strict=True), b, tmp_path, model=Saliency, nprocs=1, device="cpu")
+    for index, row in enumerate(rows):
+        gradient, noise = torch.load(tmp_path / f"{index}.pt")
+        torch.testing.assert_close(gradient, 4 * (model.weight @ row + model.bias) * model.weight[0])
+        assert noise.std() > 0
+
+
+class Pipeline:
+    def __call__(self, texts):
+        return texts
+
+
+@pytest.mark.parametrize("model", [Pipeline(), Pipeline], ids=["is none", "builds none"])
+def test_a_model_that_is_no_module_gets_the_advice_to_wrap_it(tmp_path, model):
+    with pytest.raises((TypeError, AttributeError), match=r"no nn\.Module.*wrap it"):
+        infer.run([("x", "a cat")], None, tmp_path, model=model, collate=list, device="cpu")
+
+
+def truncated(path):
+    raise EOFError
+
+
 Pair = collections.namedtuple("Pair", "value to")
 
 
@@ -302,6 +345,13 @@ def test_a_worker_reads_ahead_in_several_threads_and_writes_behind(tmp_path, har
         [(str(i), str(i)) for i in range(10)], None, tmp_path, nprocs=1, batch_size=2, readers=2, **options
     )
     assert counts["written"] == 10
+
+
+@pytest.mark.slow
+def test_an_error_with_no_text_is_named_by_its_class(tmp_path, capfd):
+    with pytest.raises(infer.Stop, match="no output: x"):
+        infer.run([("x", tmp_path)], None, tmp_path, model=nn.Identity(), load=truncated, nprocs=1, device="cpu")
+    assert "cannot read x: EOFError" in capfd.readouterr().err
 
 
 @pytest.mark.slow

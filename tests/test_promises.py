@@ -9,7 +9,7 @@ from operator import attrgetter
 
 import pytest
 import torch
-from harness import INFER, PATIENCE, ROOT, TRAIN, edited_copy
+from harness import COMPILE, INFER, PATIENCE, PLAIN_INFERENCE, PLAIN_TRAINING, ROOT, TRAIN, edited_copy
 from released import task
 from training import checkpoint
 
@@ -20,7 +20,7 @@ import multi_gpu_inference
 RELEASED = ROOT / "tests/released"
 MODULES = [ddp_mnist, multi_gpu_inference, compile_cache_share]
 each_module = pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
-each_release = pytest.mark.parametrize("release", ["fea4712", "2763375", "f72c489"])
+each_release = pytest.mark.parametrize("release", ["fea4712", "2763375", "f72c489", "cf8390b"])
 
 
 def released_lines(module, release):
@@ -30,9 +30,12 @@ def released_lines(module, release):
 
 @each_release
 @each_module
-def test_released_names_take_their_parameters_and_need_no_new_ones(module, release):
+def test_released_names_take_their_parameters_and_need_no_new_ones(module, release, group_of_one):
+    args = Namespace(**task.TRAINING, checkpoint=None)
+    run = ddp_mnist.Run(task.Model(), task.SAMPLES, ddp_mnist.Job(), torch.device("cpu"), args)
+    names_of = Namespace(**{"run": run} | vars(module))  # lines that start with "run." are a Run's attributes
     for name, listed in re.findall(r"(?m)^([\w.]+)(?:\((.*)\))?$", "\n".join(released_lines(module, release))):
-        value = attrgetter(name)(module)
+        value = attrgetter(name)(names_of)
         if not inspect.isfunction(value) and not listed:
             continue
         now = {key: p.replace(annotation=p.empty) for key, p in inspect.signature(value).parameters.items()}
@@ -52,6 +55,13 @@ def test_released_flags_keep_their_defaults(module, release, monkeypatch):
     monkeypatch.setattr("sys.argv", ["script"])
     now = {f"--{key.replace('_', '-')}={value}" for key, value in vars(module.parse_args()).items()}
     assert set() < {line for line in released_lines(module, release) if line.startswith("--")} <= now
+
+
+@pytest.mark.parametrize(
+    ("path", "ceiling"), [(TRAIN, 1694), (INFER, 1220), (COMPILE, 924), (PLAIN_TRAINING, 220), (PLAIN_INFERENCE, 150)]
+)
+def test_no_script_has_more_lines_than_in_release_cf8390b_and_the_plain_programs_stay_short(path, ceiling):
+    assert len(path.read_text().splitlines()) <= ceiling
 
 
 FINAL_WEIGHT = torch.tensor(
@@ -83,6 +93,44 @@ def test_a_half_done_checkpoint_with_extras_gives_back_its_state_and_the_epochs_
     train(model := task.Model(), task.SAMPLES, **task.TRAINING)
     torch.testing.assert_close(model.weight, FINAL_WEIGHT, rtol=0, atol=1e-13)
     assert capsys.readouterr() == ("resume step=6\nepoch=2 step=8 loss=1.539551\n", "")
+
+
+def test_a_half_done_checkpoint_with_a_scheduler_ends_at_the_releases_weights(train, tmp_path, monkeypatch, capsys):
+    def fit(run):
+        optimizer = ddp_mnist.build_optimizer(run.model, run.args)
+        run.resume(optimizer, scheduler=(scheduler := torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.5)))
+        ddp = torch.nn.parallel.DistributedDataParallel(run.model_with_loss)
+        for epoch in run.epochs():
+            for _ in run.steps(epoch):
+                run.backward(ddp)
+                optimizer.step()
+                scheduler.step()
+            run.test(epoch)
+
+    shutil.copy(RELEASED / "checkpoint-1-cf8390b.pt", tmp_path / "c")
+    monkeypatch.setattr(ddp_mnist, "fit", fit)
+    train(model := task.Model(), task.SAMPLES, **task.TRAINING)
+    expected = [1.0542437813201802, 2.034627688630518, 2.9433568385898274, 3.961773241234494]
+    assert model.weight.flatten().tolist() == pytest.approx(expected, abs=1e-13)
+    assert capsys.readouterr() == ("resume step=3\nepoch=1 step=4 loss=1.569543\nepoch=2 step=8 loss=1.532002\n", "")
+
+
+def test_the_scripts_loop_calls_a_replaced_accumulate_gradients(train, monkeypatch):
+    def counted(ddp, run, real=ddp_mnist._accumulate_gradients):
+        steps.append(run.step)
+        return real(ddp, run)
+
+    steps = []
+    monkeypatch.setattr(ddp_mnist, "_accumulate_gradients", counted)
+    train()
+    assert steps == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_rank_with_loader_workers_runs_under_cprofile(launch, tmp_path):
+    script = edited_copy(TRAIN, tmp_path, "load_datasets = lambda args: [[(torch.ones(1, 28, 28), 0)] * 128] * 2")
+    (run,) = launch.ranks(1, "-m", "cProfile", "-o", "profile", script, "--device=cpu", "--workers=1")
+    assert run.succeeds(60).done["test_samples"] == "128"
 
 
 def test_a_half_done_output_folder_of_format_1_is_completed(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The GAN, and the recipes of release f72c489, resume exactly where the order of a sum matters."""
+"""The GAN, and the recipes of earlier releases, resume exactly where the order of a sum matters."""
 
 import importlib.util
 import os
@@ -16,7 +16,8 @@ from training import SYNTHETIC, assert_same_weights, checkpoint
 import ddp_mnist
 
 pytestmark = pytest.mark.slow
-GAN, RELEASED = ROOT / "tests/recipes/gan.py", ROOT / "tests/released/recipes-f72c489"
+GAN = ROOT / "tests/recipes/gan.py"
+RELEASED, RELEASED_LATER = (ROOT / f"tests/released/recipes-{release}" for release in ("f72c489", "cf8390b"))
 
 
 def run_recipe(path, *flags, stop_at=None):
@@ -60,6 +61,11 @@ def test_the_gan_ends_with_the_same_weights_and_ema_however_it_is_interrupted():
 
 
 @on_three_ranks
+def test_the_released_gan_resumes_exactly():
+    run_whole_and_interrupted(RELEASED_LATER / "gan.py", *GAN_FLAGS, "--epochs=1", stops=[3])
+
+
+@on_three_ranks
 def test_control_without_its_throwaway_passes_the_gan_does_not_resume_exactly():
     lines = GAN.read_text().splitlines(keepends=True)
     (path := Path(f"gan{torch.distributed.get_rank()}.py")).write_text("".join(x for x in lines if ", first)" not in x))
@@ -77,9 +83,10 @@ def test_the_released_compiled_training_gives_the_weights_of_the_script():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("sklearn"), reason="needs: pip install scikit-learn")
+@pytest.mark.parametrize("folder", [RELEASED, RELEASED_LATER], ids=lambda folder: folder.name)
 @on_three_ranks
-def test_the_released_classifier_keeps_its_best_model_and_stops_early():
-    recipe = RELEASED / "imbalanced_classifier.py"
+def test_the_released_classifier_keeps_its_best_model_and_stops_early(folder):
+    recipe = folder / "imbalanced_classifier.py"
     whole = run_whole_and_interrupted(recipe, "--epochs=50", stops=[15], whole=["--best=first"])
     (done,), last = records(whole.out, "done"), records(whole.out, "score")[-1]
     assert int(done["steps"]) == 11 * (int(last["best_epoch"]) + 3) and int(done["samples_per_s"]) > 0

@@ -1,5 +1,6 @@
 """Training resumes exactly, and never trains on from a checkpoint that doesn't fit."""
 
+import argparse
 import os
 import re
 import resource
@@ -242,17 +243,56 @@ def test_saving_holds_no_copy_of_the_model(group_of_one, tmp_path):
     assert peak_bytes() - before < 20_000_000 < 100_000_000 < (tmp_path / "c").stat().st_size
 
 
-def test_a_save_that_runs_out_of_room_names_the_cause_and_keeps_the_old_file(group_of_one, tmp_path):
+@pytest.mark.parametrize("width", [30, 2000], ids=["small writes", "a large one"])
+def test_a_save_that_runs_out_of_room_names_the_cause_and_keeps_the_old_file(group_of_one, tmp_path, width):
     (tmp_path / "c").write_text("old")
-    model = torch.nn.Linear(2000, 2000)
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(40 if width == 30 else 1)))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (8_000_000, limits[1]))
-    try:
-        with pytest.raises(ddp_mnist.Stop, match=r"cannot write.*File too large"):
-            ddp_mnist.save(model, torch.optim.SGD(model.parameters()), {}, 1, ddp_mnist.Job(), tmp_path / "c")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert os.listdir(tmp_path) == ["c"] and (tmp_path / "c").read_text() == "old"
+    for room in range(0, 140_000, 7_001):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(ddp_mnist.Stop, match=r"cannot write.*File too large"):
+                ddp_mnist.save(model, torch.optim.SGD(model.parameters()), {}, 1, ddp_mnist.Job(), tmp_path / "c")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert os.listdir(tmp_path) == ["c"] and (tmp_path / "c").read_text() == "old"
+
+
+@pytest.mark.slow
+def test_two_jobs_on_one_file_never_mix_their_writes_and_kills_leave_no_pile(launch, tmp_path):
+    program = """
+    import os, signal, time
+    from pathlib import Path
+    import ddp_mnist
+
+    def write_for_ever(letter):
+        while True:
+            ddp_mnist.write_file(Path("folder/c"), letter * 1_000_000)
+
+    for _ in range(5):
+        jobs = [os.fork() or write_for_ever(letter) for letter in (b"a", b"b", b"c")]
+        ends = time.monotonic() + 0.5
+        while time.monotonic() < ends or not os.path.exists("folder/c"):
+            if os.path.exists("folder/c"):
+                assert (data := Path("folder/c").read_bytes())[:1] * 1_000_000 == data != b""
+        for job in jobs:
+            os.kill(job, signal.SIGKILL)
+            assert os.waitpid(job, 0)[1] == signal.SIGKILL  # so it had not failed
+    """
+    launch.program(program).succeeds(60)
+    assert len(os.listdir(tmp_path / "folder")) <= 3
+    ddp_mnist.write_file(tmp_path / "folder/c", b"")
+    assert os.listdir(tmp_path / "folder") == ["c"]
+
+
+def test_set_defaults_reaches_the_scripts_flags_and_a_refusal_says_how_to_resume(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(ddp_mnist, "FLAGS", flags := argparse.ArgumentParser(add_help=False))
+    monkeypatch.setattr("sys.argv", ["program", "--epochs=1"])
+    flags.set_defaults(lr=3e-4, epochs=10, checkpoint="run.pt")
+    args = ddp_mnist.parse_args()
+    assert (args.lr, args.epochs, args.checkpoint) == (3e-4, 1, Path("run.pt"))
+    train()
+    assert_refused(train, tmp_path / "c", "lr=0.01, not 0.0003.*old value resumes it", lr=args.lr)
 
 
 def test_numpy_scalars_are_saved_as_plain_numbers_and_resume(train, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import TRAIN, edited_copy, records
-from training import AT_AN_EPOCHS_END, IN_A_STEP, SYNTHETIC, assert_same_weights
+from training import OWN_FIT, SYNTHETIC, assert_same_weights, at_step
 
 import ddp_mnist
 
@@ -23,15 +23,19 @@ SMALL = """
         return real(model, batch)
 """
 HISTORY = """
-    run.state.setdefault("losses", []).append(np.float64(metrics["loss"]))
-    fault("end", run.step)
-    emit("history", losses=",".join(map(str, run.state["losses"])))
+    def in_a_step(run, loss):
+        fault("step", run.step)
+
+    def at_an_epochs_end(run, metrics):
+        run.state.setdefault("losses", []).append(np.float64(metrics["loss"]))
+        fault("end", run.step)
+        emit("history", losses=",".join(map(str, run.state["losses"])))
 """
 ARGS = [SYNTHETIC, "--device=cpu", "--batch-size=640", "--epochs=3", "--checkpoint=c", "--checkpoint-every=2"]
 
 
 def test_the_lines_at_an_epochs_end_count_once_for_every_epoch_wherever_a_signal_falls(launch, tmp_path):
-    script = edited_copy(TRAIN, tmp_path, SMALL, lines={IN_A_STEP: "fault('step', step)", AT_AN_EPOCHS_END: HISTORY})
+    script = edited_copy(TRAIN, tmp_path, SMALL, OWN_FIT, HISTORY)
     whole, _ = [run.succeeds() for run in launch.ranks(2, script, *ARGS)]
     (tmp_path / "c").rename(tmp_path / "whole")
     out = ""
@@ -54,20 +58,19 @@ def test_own_flags_reach_build_model_and_break_stops_early_at_the_same_place_in_
     def build_model(*, args):
         emit("built", width=args.width)
         return nn.Sequential(nn.Flatten(), nn.Linear(784, args.width))
+
+    def at_an_epochs_end(run, metrics):
+        run.state["epochs"] = run.state.get("epochs", 0) + 1
+        return run.state["epochs"] == 2
     """
-    stop = """
-    run.state["epochs"] = run.state.get("epochs", 0) + 1
-    if run.state["epochs"] == 2:
-        break
-    """
-    script = edited_copy(TRAIN, tmp_path, edit, lines={AT_AN_EPOCHS_END: stop})
+    script = edited_copy(TRAIN, tmp_path, OWN_FIT, edit)
     first, again = [launch.spawn(2, script, *ARGS, "--width=11", "--workers=1").succeeds() for _ in range(2)]
     assert records(first.out, "built") == [{"width": "11"}] * 2
     assert first.done["steps"] == "8" and again.done == first.done | {"samples_per_s": "0"}
 
 
 def test_an_exception_on_one_rank_ends_the_job_at_once_and_saves_nothing(launch, tmp_path):
-    script = edited_copy(TRAIN, tmp_path, lines={IN_A_STEP: "assert (step, run.job.rank) != (3, 1), 'a bug'"})
+    script = edited_copy(TRAIN, tmp_path, at_step(3, 1, "raise ValueError('a bug')"))
     first, second = launch.ranks(2, script, SYNTHETIC, "--device=cpu", "--checkpoint=c")
     second.fails("a bug", within=60)
     first.fails(within=10)

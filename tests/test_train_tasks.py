@@ -15,7 +15,7 @@ import torch.utils.checkpoint
 from harness import TRAIN, edited_copy, records
 from released import task as released
 from torch import nn
-from training import AT_AN_EPOCHS_END, IN_A_STEP, SYNTHETIC, at_step, checkpoint
+from training import OWN_FIT, SYNTHETIC, at_step, checkpoint
 
 import ddp_mnist
 
@@ -93,8 +93,8 @@ def test_padded_sequences_give_a_plain_loops_weights_and_metrics(launch, tmp_pat
             result = real(copy.deepcopy(model), dataset, job, device, args, *rest)
         return result
     """
-    log = {IN_A_STEP: "if run.job.rank == 0: emit('logged', loss=float(loss))"}
-    script = edited_copy(TRAIN, tmp_path, SEQUENCES, each_size, lines=log)
+    log = "in_a_step = lambda run, loss: run.job.rank or emit('logged', loss=float(loss))"
+    script = edited_copy(TRAIN, tmp_path, SEQUENCES, each_size, OWN_FIT, log)
     first, *_ = [run.succeeds() for run in launch.ranks(hardware.exactly(count), script, hardware.flag, *ARGS)]
     assert not first.warnings
     assert [float(line["loss"]) for line in records(first.out, "logged")] == pytest.approx(plain_loop.curve * 3, 1e-10)
@@ -112,17 +112,17 @@ def test_every_rank_gets_the_kept_values_of_the_whole_test_set_in_its_order(laun
     def compute_metrics(model, batch, real=compute_metrics):
         (labels,) = batch["ids"][1]
         return real(model, batch) | {"token": labels[labels >= 0]}
+
+    def fit(run):
+        run.args.micro_batch_size = 2 + run.job.rank  # as for unlike GPUs
+        metrics = run.test(0, keep=["length", "token"])
+        print("kept", metrics["length"].tolist(), metrics["token"].tolist(), flush=True)
     """
-    show = """
-    metrics = run.test(epoch, keep=["length", "token"])
-    print("kept", metrics["length"].tolist(), metrics["token"].tolist(), flush=True)
-    """
-    unlike_gpus = {"optimizer = build_optimizer(": "run.args.micro_batch_size = 2 + run.job.rank"}
-    script = edited_copy(TRAIN, tmp_path, SEQUENCES, tokens, lines={AT_AN_EPOCHS_END: show} | unlike_gpus)
+    script = edited_copy(TRAIN, tmp_path, SEQUENCES, tokens)
     lengths = [len(sample) - 1 for sample in plain_loop.test_set]
     expected = f"kept {lengths} {[token for sample in plain_loop.test_set for token in sample[1:].tolist()]}"
     for run in launch.ranks(hardware.exactly(3), script, hardware.flag, *ARGS):
-        assert run.succeeds().out.count(expected) == 2
+        assert expected in run.succeeds().out
 
 
 @pytest.mark.slow
@@ -303,6 +303,39 @@ def test_a_data_set_that_opens_its_file_on_first_use_is_read_only_in_loader_work
 
     data = Lazy(ddp_mnist.draw_digits(16, 0))
     assert train(dataset=data, test_set=data, workers=2, epochs=2)[0] == 4
+
+
+def test_loader_workers_show_the_users_data_set_and_use_its_getitems(train):
+    class Batched(list):
+        def __getitems__(self, indices):
+            assert torch.utils.data.get_worker_info().dataset is self and type(indices) is list
+            return [list.__getitem__(self, index) for index in indices]
+
+        __getitem__ = None
+
+    data = Batched(ddp_mnist.draw_digits(16, 0))
+    assert train(dataset=data, test_set=data, workers=1)[0] == 2
+
+
+@pytest.mark.parametrize(("new_workers", "epochs_seen"), [(False, [0, 0]), (True, [1, 2])])
+def test_what_the_loop_sets_on_the_data_set_reaches_only_new_workers(train, monkeypatch, new_workers, epochs_seen):
+    def fit(run):
+        for epoch in run.epochs():
+            data[:] = [epoch] * 8
+            for _ in run.steps(epoch, new_workers=new_workers):
+                seen.append(next(run.micro_batches())[0])
+
+    data, seen = [0] * 8, []
+    monkeypatch.setattr(ddp_mnist, "fit", fit)
+    train(dataset=data, workers=1, epochs=2, checkpoint=None)
+    assert seen == epochs_seen
+
+
+def test_one_rank_may_unfreeze_without_a_warning(train, monkeypatch, capsys):
+    (model := ddp_mnist.build_model())[0].requires_grad_(False)
+    monkeypatch.setattr(ddp_mnist, "lr_factor", lambda *_: model.requires_grad_(True) and 1)
+    train(model)
+    assert model[0].weight.grad is not None and capsys.readouterr().err == ""
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What multi_gpu_inference.py is measured against: infer_peers.py INPUTS SHARED OUT_DIR.
+"""What multi_gpu_inference.py is measured against: infer_peers.py INPUTS SHARED OUT_DIR [tuned].
 
 Alone, it is a plain loop. Under torchrun, Accelerate splits the inputs between the processes.
 """
@@ -6,7 +6,6 @@ Alone, it is a plain loop. Under torchrun, Accelerate splits the inputs between 
 import itertools
 import os
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -15,13 +14,13 @@ from accelerate import PartialState
 from multi_gpu_inference import build_model, load_tensor
 
 
-def main(inputs: Path, shared: Path, out_dir: Path) -> None:
+def main(inputs: Path, shared: Path, out_dir: Path, tuned: object = None) -> None:
+    if tuned:
+        bytearray(30 << 20)  # as our workers do: glibc then keeps freed memory for reuse
     state = PartialState(cpu=not torch.cuda.is_available())
     assert state.num_processes == int(os.environ.get("WORLD_SIZE", 1))
     paths, model, b = sorted(inputs.iterdir()), build_model().to(state.device), load_tensor(shared).to(state.device)
     out_dir.mkdir(exist_ok=True)
-    state.wait_for_everyone()
-    began = time.time()
     with state.split_between_processes(paths) as mine, torch.inference_mode():
         for first in range(0, len(mine), 8):
             loaded = [(path, load_tensor(path)) for path in mine[first : first + 8]]
@@ -30,8 +29,6 @@ def main(inputs: Path, shared: Path, out_dir: Path) -> None:
                 for path, row in zip(names, model(torch.stack(tensors).to(state.device), b).cpu(), strict=True):
                     torch.save(row.clone(), out_dir / f"{path.name}.pt")
     state.wait_for_everyone()
-    if state.is_main_process:
-        print(f"done items_per_s={len(paths) / (time.time() - began):.1f}", flush=True)
     os._exit(0)  # the peer's way of shutting down is not under test
 
 

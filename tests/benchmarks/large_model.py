@@ -1,20 +1,19 @@
-"""One forward pass for each of 256 inputs, through 1.2 GB of weights that are in a file.
+"""One forward pass for each input, through 1.2 GB of weights that are in a file.
 
-large_model.py module|function LAYERS WORKERS, or under torchrun: large_model.py split LAYERS. Each process of
-the static split loads the model for itself. "save LAYERS" writes the weights.
+large_model.py module|function LAYERS INPUTS WORKERS, or under torchrun: large_model.py split|tuned LAYERS INPUTS. Each
+process of the static split loads the model for itself. "save LAYERS" writes the weights.
 """
 
 import os
 import sys
-import time
 from functools import partial
 
 import torch
 from torch import nn
 
-from multi_gpu_inference import emit, run
+from multi_gpu_inference import run
 
-WIDTH, INPUTS = 4096, 256
+WIDTH = 4096
 
 
 def layers(count: int) -> nn.Module:
@@ -29,37 +28,33 @@ def build(count: int) -> nn.Module:
     return model
 
 
-def ours(kind: str, count: int, workers: int) -> float:
+def ours(kind: str, count: int, inputs: int, workers: int) -> None:
     model = build(count) if kind == "module" else partial(build, count)
-    inputs = [(str(index), torch.ones(WIDTH)) for index in range(INPUTS)]
-    return run(inputs, None, "outputs", model=model, nprocs=workers)["items_per_s"]
+    run(((index, torch.ones(WIDTH)) for index in range(inputs)), None, "outputs", model=model, nprocs=workers)
 
 
-def split(count: int) -> float:
+def split(kind: str, count: int, inputs: int) -> None:
+    if kind == "tuned":
+        bytearray(30 << 20)  # as our workers do: glibc then keeps freed memory for reuse
     torch.distributed.init_process_group("gloo")
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     device = f"cuda:{rank % torch.cuda.device_count()}" if torch.cuda.is_available() else "cpu"
     model = build(count).to(device)
     os.makedirs("outputs", exist_ok=True)
-    torch.distributed.barrier()
-    began = time.time()
     with torch.inference_mode():
-        for indices in torch.arange(INPUTS)[rank::ranks].split(8):
+        for indices in torch.arange(inputs)[rank::ranks].split(8):
             for index, row in zip(indices, model(torch.ones(len(indices), WIDTH).to(device)).cpu(), strict=True):
                 torch.save(row.clone(), f"outputs/{index}.pt")
     torch.distributed.barrier()
-    return INPUTS / (time.time() - began)
+    os._exit(0)  # the peer's way of shutting down is not under test
 
 
-def main(kind: str, count: str, workers: str = "1") -> None:
+def main(kind: str, *numbers: int) -> None:
     if kind == "save":
-        return torch.save(layers(int(count)).state_dict(), f"weights{count}.pt")
-    speed = split(int(count)) if kind == "split" else ours(kind, int(count), int(workers))
-    if os.environ.get("RANK", "0") == "0":
-        emit("done", items_per_s=speed, work_s=INPUTS / speed, ended_at=time.time())
-    if kind == "split":
-        os._exit(0)  # the peer's way of shutting down is not under test
+        torch.save(layers(*numbers).state_dict(), f"weights{numbers[0]}.pt")
+    else:
+        (split if kind in ("split", "tuned") else ours)(kind, *numbers)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1], *map(int, sys.argv[2:]))

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Subset
 
 PROGRAM = Path(__file__).parent.parent / "recipes/plain_training.py"
-TURNS, STEPS = 36, 50
+TURNS, STEPS = 24, 50
 
 
 def program(bare: bool) -> dict[str, Any]:

@@ -59,10 +59,10 @@ def busy(results: Results) -> str:
 
 def infer(results: Results) -> str:
     rows = []
-    for name, result in results.items():
-        ours = results.get(name.split(":")[0] + ": multi_gpu_inference.py", {}).get("items_per_s", [])
+    for name, result in sorted(results.items()):
+        ours = results[name.split(":")[0] + ": multi_gpu_inference.py"]["items_per_s"]
         speed = result["items_per_s"]
-        rows.append([name, spread(speed), ratio(ours, speed) if ours else "", spread(result.get("overhead_s", []), 1)])
+        rows.append([name, spread(speed), ratio(ours, speed), spread(result["startup_s"], 1)])
     return table(["Set-up", "Items/s", "Ours / this", "Start-up and exit, s"], *rows)
 
 
@@ -74,6 +74,25 @@ def large(results: Results) -> str:
         for name, result in sorted(results.items())
     ]
     return table(["Set-up", "Copies", "Start-up, s", "Of that, the weights", "Items/s", "A module on 4 / this"], *rows)
+
+
+def plain(results: Results) -> str:
+    ratios = [
+        ["Training / the same loop without seeding or agreement", spread(results["training"]["ours"], 2)],
+        ["That bare loop / itself", spread(results["training"]["bare_again"], 2)],
+    ]
+    for costs in "even", "uneven":
+        ours, split = (results[f"{costs}: {kind}"]["items_per_s"] for kind in ("ours", "split"))
+        ratios.append(
+            [f"`predict` / a static split, {costs} batches ({median(ours):.0f} a second)", ratio(ours, split)]
+        )
+    rows = [
+        [name, spread(result["wall_s"], 1), spread(result["megabytes"])]
+        for name, result in results.items()
+        if "megabytes" in result
+    ]
+    head = ["Rows of JSONL", "Whole command, s", "Peak memory of all processes, MB"]
+    return table(["Speed", "Ratio"], *ratios) + "\n" + table(head, *rows)
 
 
 def compile_(results: Results) -> str:
@@ -124,7 +143,9 @@ def machine(rounds: int) -> str:
 
 def write(name: str, results: Results) -> None:
     rounds = max(len(values) for result in results.values() for values in result.values())
-    tables = {"train": train, "busy": busy, "infer": infer, "large": large, "compile": compile_, "launcher": launcher}
+    tables = {
+        function.__name__.rstrip("_"): function for function in (train, busy, infer, large, plain, compile_, launcher)
+    }
     text = tables[name](results) + "\n" + machine(rounds)
     before, _, after = (HERE / "README.md").read_text().split(marker := f"<!-- {name} -->\n")
     (HERE / "README.md").write_text(f"{before}{marker}{text}{marker}{after}")

@@ -17,6 +17,7 @@ BENCHMARKS = {  # with their rounds
     "train": (scenarios.train, 5),
     "infer": (scenarios.infer, 5),
     "large": (scenarios.large, 3),
+    "plain": (scenarios.plain, 3),
     "compile": (scenarios.compile_, 3),
     "launcher": (scenarios.launcher, 3),
 }
@@ -25,10 +26,10 @@ BENCHMARKS = {  # with their rounds
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=BENCHMARKS, help="run just this one")
-    parser.add_argument("--rounds", type=int, help="default: 3 for large, compile and launcher, 5 for the others")
+    parser.add_argument("--rounds", type=int, help="default: 5 for busy, train and infer, 3 for the others")
     args = parser.parse_args()
     mnist = Path(os.environ.get("MNIST_DIR", "data")).resolve()
-    if args.only in (None, "train") and not (mnist / "MNIST/raw").is_dir():
+    if args.only in (None, "train", "plain") and not (mnist / "MNIST/raw").is_dir():
         parser.error(f"no MNIST/raw in {mnist}. Run ddp_mnist.py once, or set MNIST_DIR.")
     for name in [args.only] if args.only else BENCHMARKS:
         scenario, rounds = BENCHMARKS[name]

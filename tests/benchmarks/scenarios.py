@@ -1,19 +1,22 @@
 """One round of each benchmark. A round runs every contender once, and yields (contender, measurements)."""
 
 import gzip
+import json
 import os
 import re
 import resource
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from compiling import CountingCompiler
-from harness import COMPILE, INFER, ROOT, TRAIN, Launcher, Run, edited_copy, records
+from harness import COMPILE, INFER, PLAIN_INFERENCE, ROOT, TRAIN, Launcher, Run, edited_copy, records
 from PIL import Image
 
 HERE = Path(__file__).parent
@@ -32,10 +35,14 @@ def in_turn(names: list[str], seed: int) -> list[str]:
     return names[seed % len(names) :] + names[: seed % len(names)]
 
 
-def train(launch: Launcher, seed: int, mnist: Path) -> Round:
+def unpack_mnist(launch: Launcher, mnist: Path) -> None:
     (raw := launch.folder / "data/MNIST/raw").mkdir(parents=True)
     for path in (mnist / "MNIST/raw").iterdir():  # torchvision, which the peers use, wants them unpacked
         (raw / path.stem).write_bytes((gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes()))
+
+
+def train(launch: Launcher, seed: int, mnist: Path) -> Round:
+    unpack_mnist(launch, mnist)
     tuned = ["accelerate tuned", "limit", "lightning tuned"]
     untuned = in_turn(["tutorial", "lightning", "accelerate"], seed) if seed < 3 else []  # slow, and far behind
     for name in in_turn(["ddp_mnist.py", *tuned], seed) + untuned:
@@ -57,65 +64,100 @@ def train(launch: Launcher, seed: int, mnist: Path) -> Round:
         yield "memory", megabytes
 
 
+def seconds(start: Callable[[], Run]) -> float:
+    os.sync()  # or it pays for flushing the files of the command before it
+    began = time.monotonic()
+    start().succeeds()
+    return time.monotonic() - began
+
+
+def on_one_clock(start: Callable[[int], Run], few: int, many: int) -> dict[str, float]:
+    """The whole command for many inputs, less the whole command for next to none."""
+    startup, whole = (seconds(partial(start, count)) for count in (few, many))
+    return {"items_per_s": (many - few) / (whole - startup), "startup_s": startup}
+
+
 def infer(launch: Launcher, seed: int, _: Path) -> Round:
-    rng, count = np.random.default_rng(seed), 3200
+    rng, few, many = np.random.default_rng(seed), 16, 6400
     np.save(launch.folder / "b.npy", rng.random((16, 16)))
-    for costs, heights in {"even": [192] * count, "uneven": np.repeat([48, 96, 288, 336], count // 4)}.items():
-        (inputs := launch.folder / costs).mkdir()
-        for index, height in enumerate(heights):
-            np.save(inputs / f"{index:05}.npy", rng.integers(256, size=(height, 192), dtype=np.uint8))
-        ours, peer = (
-            [INFER, "--inputs", inputs, "--shared=b.npy"],
-            [HERE / "infer_peers.py", inputs, "b.npy", "outputs"],
-        )
-        contenders = {
-            "multi_gpu_inference.py": lambda ours=ours: launch.spawn(2, *ours),
-            "static split": lambda peer=peer: launch.torchrun(ranks(2), *peer, env=ENV),
-        }
-        if costs == "even":
-            contenders["one process"] = lambda peer=peer: launch.python(*peer, env=ENV | {"OMP_NUM_THREADS": 1})
-            contenders["one process, all cores"] = lambda peer=peer: launch.python(*peer, env=ENV)
-        for name in in_turn(list(contenders), seed):
-            began = time.monotonic()
-            speed = float(contenders[name]().succeeds().done["items_per_s"])
-            yield f"{costs}: {name}", {"items_per_s": speed, "overhead_s": time.monotonic() - began - count / speed}
-            assert len(list((launch.folder / "outputs").glob("*.pt"))) == count
-            shutil.rmtree(launch.folder / "outputs")
-    if seed == 0:
-        for size in 5_000, 50_000:
-            done = launch.spawn(2, INFER, f"--num-inputs={size}").succeeds().done
-            yield f"demo of {size}", {"items_per_s": float(done["items_per_s"])}
+
+    def start(name: str, count: int) -> Run:
+        inputs, outputs = f"inputs{count}", f"outputs/{count}"
+        if name == "multi_gpu_inference.py":
+            return launch.spawn(2, INFER, f"--inputs={inputs}", "--shared=b.npy", f"--out-dir={outputs}")
+        peer = [HERE / "infer_peers.py", inputs, "b.npy", outputs, *["tuned"] * ("tuned" in name)]
+        if "split" in name:
+            return launch.torchrun(ranks(2), *peer, env=ENV)
+        return launch.python(*peer, env=ENV | ({} if "all cores" in name else {"OMP_NUM_THREADS": 1}))
+
+    for costs, heights in {"even": [192], "uneven": [48, 96, 288, 336]}.items():
+        for count in few, many:
+            (inputs := launch.folder / f"inputs{count}").mkdir(exist_ok=True)
+            for index, height in enumerate(np.repeat(heights, count // len(heights))):
+                np.save(inputs / f"{index:05}.npy", rng.integers(256, size=(height, 192), dtype=np.uint8))
+        alone = ["one process", "one process, all cores"] if costs == "even" and seed < 2 else []  # far behind
+        for name in in_turn(["multi_gpu_inference.py", "static split", "static split, tuned"], seed) + alone:
+            (launch.folder / "outputs").mkdir()
+            yield f"{costs}: {name}", on_one_clock(partial(start, name), few, many)
+            assert len(list(launch.folder.glob("outputs/*/*.pt"))) == few + many
             shutil.rmtree(launch.folder / "outputs")
 
 
 def large(launch: Launcher, seed: int, _: Path) -> Round:
-    program, layers = HERE / "large_model.py", 18
+    program, layers, few, many = HERE / "large_model.py", 18, 32, 544  # `few` is a batch for each of four workers
     for count in 0, layers:
         launch.python(program, "save", count, env=ENV).succeeds()
     size = (launch.folder / f"weights{layers}.pt").stat().st_size
+    peaks: dict[int, int] = {}
 
-    def measure(kind: str, workers: int, count: int) -> dict[str, float]:
-        readings, began = [bytes_in_use()], time.time()
-        if kind == "split":
-            run = launch.torchrun(workers, program, kind, count, env=ENV)
+    def start(kind: str, workers: int, count: int, inputs: int) -> Run:
+        shutil.rmtree(launch.folder / "outputs", ignore_errors=True)
+        readings = [bytes_in_use()]
+        if kind in ("split", "tuned"):
+            run = launch.torchrun(workers, program, kind, count, inputs, env=ENV)
         else:
-            run = launch.python(program, kind, count, workers, env=ENV)
+            run = launch.python(program, kind, count, inputs, workers, env=ENV)
         run.until(lambda: readings.append(bytes_in_use()) or run.process.poll() is not None)
-        done = {key: float(value) for key, value in run.succeeds().done.items()}
-        shutil.rmtree(launch.folder / "outputs")
-        startup = done["ended_at"] - began - done["work_s"]
-        return {"bytes": max(readings) - readings[0], "startup_s": startup, "items_per_s": done["items_per_s"]}
+        peaks[count] = max(readings) - readings[0]
+        return run
 
     contenders = {
         "a module, 4 workers": ("module", 4),
-        "a module, 1 worker": ("module", 1),
-        "a function, 4 workers": ("function", 4),
         "static split, 4 processes": ("split", 4),
+        "static split, tuned": ("tuned", 4),
     }
-    for name in in_turn(list(contenders), seed):
-        empty, full = (measure(*contenders[name], count) for count in (0, layers))
-        extra = {"copies": (full["bytes"] - empty["bytes"]) / size, "extra_s": full["startup_s"] - empty["startup_s"]}
-        yield name, extra | {key: full[key] for key in ("startup_s", "items_per_s")}
+    others = {"a module, 1 worker": ("module", 1), "a function, 4 workers": ("function", 4)} if seed == 0 else {}
+    for name in [*in_turn(list(contenders), seed), *others]:
+        contender = partial(start, *(contenders | others)[name])
+        without_weights = seconds(partial(contender, 0, few))
+        measured = on_one_clock(partial(contender, layers), few, many)
+        extra = {"copies": (peaks[layers] - peaks[0]) / size, "extra_s": measured["startup_s"] - without_weights}
+        yield name, measured | extra
+
+
+def plain(launch: Launcher, seed: int, mnist: Path) -> Round:
+    unpack_mnist(launch, mnist)
+    done = launch.torchrun(ranks(2), HERE / "plain_against_bare_loop.py", "data").succeeds().done
+    yield "training", {key: float(value) for key, value in done.items()}
+    for costs in "even", "uneven":
+        for kind in in_turn(["ours", "split"], seed):
+            start = partial(launch.python, HERE / "plain_against_split.py", kind, costs)
+            yield f"{costs}: {kind}", on_one_clock(start, 4, 1604)
+    for count in 1, 50_000, 500_000:
+        rows = (json.dumps({"id": index, "text": f"the text of row {index}"}) + "\n" for index in range(count))
+        (launch.folder / "in").write_text("".join(rows))
+        began, peaks = time.monotonic(), {}
+        run = launch.python(PLAIN_INFERENCE, "in", f"out{count}")
+        run.until(partial(note_peaks, run, peaks)).succeeds()
+        yield f"{count:,}", {"wall_s": time.monotonic() - began, "megabytes": sum(peaks.values()) / 1024}
+
+
+def note_peaks(run: Run, peaks: dict[int, int]) -> bool:
+    """Keeps each process's peak memory in kB. Returns whether the run has ended."""
+    for pid in run.family():
+        with suppress(OSError, IndexError):
+            peaks[pid] = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    return run.process.poll() is not None
 
 
 def bytes_in_use() -> int:
@@ -133,14 +175,14 @@ def busy(launch: Launcher, seed: int, _: Path) -> Round:
         else:
             shutil.copy(folder / f"{index % 32}.jpg", folder / f"{index}.jpg")
     program = [HERE / "busy_device.py", folder]
-    seconds = launch.python(*program, "calibrate", env=ENV).succeeds().done["seconds"]
+    batch_seconds = launch.python(*program, "calibrate", env=ENV).succeeds().done["seconds"]
     contenders = {
         "multi_gpu_inference.py, readers=2": "ours",
         "multi_gpu_inference.py, one reader": "one_reader",
         "DataLoader(num_workers=2)": "loader",
     }
     for name in in_turn(list(contenders), seed):
-        done = launch.python(*program, contenders[name], seconds, env=ENV).succeeds().done
+        done = launch.python(*program, contenders[name], batch_seconds, env=ENV).succeeds().done
         yield name, {key: float(value) for key, value in done.items()}
         assert len(list((launch.folder / "outputs").glob("*.pt"))) == count
         shutil.rmtree(launch.folder / "outputs")

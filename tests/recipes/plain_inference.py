@@ -1,10 +1,10 @@
-"""Run a model over batches on every GPU, and get the results in order. Copy it, and edit any line.
+"""Run a model over batches, with a worker on each GPU or 2 on the CPU, and get results in order.
 
     python plain_inference.py IN.jsonl OUT.jsonl
 
 Each line of OUT is {"input": row, "output": result}. A rerun keeps the lines up to the first that
-is torn or no longer matches IN, and does the rest. It can't see a changed model: delete OUT then.
-Run one copy, on one machine. To span nodes, take multi_gpu_inference.py.
+is torn or no longer matches IN, and replaces the rest. It can't see a changed model, so delete OUT
+after changing that. Run one copy, on one machine. To span nodes, take multi_gpu_inference.py.
 """
 
 import copyreg
@@ -26,8 +26,8 @@ from tqdm import tqdm
 
 
 def build_model(device: torch.device) -> Callable[[list], list]:
-    """Returns a function from a list of rows to one result for each. The demo's scores bytes."""
-    torch.manual_seed(0)  # or each worker draws other weights
+    """Returns a function from a list of rows to one result for each row."""
+    torch.manual_seed(0)  # or each worker gets different random weights
     model = torch.nn.EmbeddingBag(256, 3, padding_idx=0).to(device).eval()
 
     def score(rows: list) -> list:
@@ -41,11 +41,11 @@ def predict(build: Callable, batches: Iterable, nprocs: int | None = None) -> It
     """Yields model(batch) for each batch, in order, where model = build(device) in each worker.
 
     Workers import your file: define `build` at its top level, and call this under a __main__ guard.
-    They share one copy of a tensor b if you call predict(functools.partial(build, b=b), batches).
+    With predict(functools.partial(build, b=b), batches) they share your tensor b: only read it.
     """
     nprocs = nprocs or torch.cuda.device_count() or 2
     spawn = get_context("spawn")  # a forked worker can't use CUDA
-    workers: dict[Any, Any] = {}  # by pipe. A shared queue hangs if a worker dies while it writes
+    workers: dict[Any, Any] = {}  # each has its own pipe: a shared one hangs if a writer dies
     try:
         for index in range(nprocs):
             pipe, theirs = spawn.Pipe()
@@ -53,10 +53,10 @@ def predict(build: Callable, batches: Iterable, nprocs: int | None = None) -> It
             worker.start()
             workers[pipe] = worker
             theirs.close()  # or the pipe stays open when the worker dies
-        for pipe in workers:  # in `args`, a large one would hang us if a worker fails to start
+        for pipe in workers:  # not in `args`, where a large `build` hangs if a worker can't start
             pipe.send(build)
         busy: dict[Any, int] = {}  # the number of each pipe's batch
-        results: dict[int, Any] = {}  # that wait for their turn: only a few, or they fill memory
+        results: dict[int, Any] = {}  # finished early. Uncapped, they would fill the memory
         todo, turn = enumerate(map(pack, batches)), 0
         while True:
             for pipe in workers.keys() - busy.keys():
@@ -93,9 +93,9 @@ def work(pipe: Any, index: int, nprocs: int) -> None:
     if gpus := torch.cuda.device_count():
         device = torch.device("cuda", index % gpus)
         torch.cuda.set_device(device)  # or a plain "cuda" means GPU 0 in every worker
+    tqdm.set_lock(threading.RLock())  # or a bar's lock is reported as leaked once we are killed
     try:
-        build = pipe.recv()
-        model = build(device)
+        model = pipe.recv()(device)  # `build` comes first, and then the batches
         for batch in map(pickle.loads, iter(pipe.recv_bytes, None)):
             result = model(batch.to(device) if torch.is_tensor(batch) else batch)
             pipe.send_bytes(pack((None, result)))
@@ -104,7 +104,7 @@ def work(pipe: Any, index: int, nprocs: int) -> None:
 
 
 def pack(value: Any) -> bytes:
-    """Copies tensors to the CPU. pipe.send would share them, at a file descriptor for each."""
+    """Sends copies of tensors, on the CPU. With pipe.send, each would keep a file open."""
     copying = {torch.Tensor: lambda x: x.detach().to("cpu", copy=True).__reduce_ex__(4)}
     pickler = pickle.Pickler(file := io.BytesIO())
     pickler.dispatch_table = copyreg.dispatch_table | copying
@@ -132,15 +132,15 @@ def main(source: str, target: str) -> None:
     rows, kept = read_rows(source), 0
     with open(target, "a+b") as out:
         out.seek(0)
-        for row in rows:
-            with suppress(ValueError, KeyError, TypeError):
+        for row in rows:  # pass over those that are done
+            with suppress(ValueError):  # a torn line. A line with no "output" is not ours to erase
                 if (line := out.readline().decode()) == as_line(row, json.loads(line)["output"]):
                     kept = out.tell()
                     continue
-            rows = chain([row], rows)
+            rows = chain([row], rows)  # put back the first that is not
             break
         out.truncate(kept)
-        batches, again = tee(iter(lambda: list(islice(rows, 64)), []))
+        batches, again = tee(iter(lambda: list(islice(rows, 64)), []))  # of 64 rows
         for results in tqdm(predict(build_model, batches), unit=" batches", disable=None):
             out.writelines([as_line(*x).encode() for x in zip(next(again), results, strict=True)])
             out.flush()

@@ -14,7 +14,6 @@ import argparse
 import os
 import random
 import signal
-import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -45,7 +44,6 @@ def load_datasets(args: argparse.Namespace) -> tuple[Any, Any]:
 
 
 def seed(*key: object) -> None:
-    """A data set's own generator must be seeded in here too, or every epoch repeats its noise."""
     random.seed(repr((SEED, key)))
     np.random.seed(random.getrandbits(32))
     torch.default_generator.manual_seed(random.getrandbits(32))
@@ -54,22 +52,23 @@ def seed(*key: object) -> None:
 
 
 def load(dataset: Any, batches: Any, epoch: int, workers: int) -> DataLoader:
-    """Reads a batch for each row of indices. Its new workers see the data set as it is now."""
+    """Reads a batch for each row of indices. Call it anew, or workers keep an old data set."""
 
     def read(indices: Any) -> Any:
         seed("batch", epoch, indices.tolist())  # or the noise depends on which worker reads it
+        # If the data set has a generator of its own, seed it here too, or every epoch repeats it.
         return default_collate([dataset[index] for index in indices.tolist()])
 
     def outlive_sigterm(_: int) -> None:
         # Slurm and torchrun signal the workers too, and a dead one would end the job before it has
-        # saved. Yet a worker must obey its own rank, or that hangs when it exits after an error.
-        def obey_the_rank() -> None:
+        # saved. Yet a worker must obey its parent process, or that hangs at exit after an error.
+        def obey_the_parent() -> None:
             while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
                 pass
             os._exit(0)
 
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=obey_the_rank, daemon=True).start()
+        threading.Thread(target=obey_the_parent, daemon=True).start()
 
     return DataLoader(
         batches,
@@ -84,7 +83,7 @@ def load(dataset: Any, batches: Any, epoch: int, workers: int) -> DataLoader:
 
 @torch.no_grad()
 def test(model: nn.Module, dataset: Any, device: torch.device, args: argparse.Namespace) -> float:
-    """Call it on every rank, with the bare model: DDP would wait for ranks with fewer batches."""
+    """Call it on every rank, with `model` and not `ddp`, which waits for ranks that are done."""
     for buffer in model.buffers():  # or each rank tests with BatchNorm statistics of its own
         dist.broadcast(buffer, 0)
     batches = torch.arange(len(dataset)).split(args.batch_size // dist.get_world_size())
@@ -119,7 +118,7 @@ def resume(state: dict[str, Any], path: Path) -> tuple[int, int]:
         return 0, 0
     for name, value in state["settings"].items():
         if saved["settings"][name] != value:
-            sys.exit(f"{path} was made with {name}={saved['settings'][name]}, not {value}.")
+            raise SystemExit(f"{path} was made with {name}={saved['settings'][name]}, not {value}.")
     for name, value in state.items():
         if hasattr(value, "state_dict"):
             value.load_state_dict(saved[name])
@@ -141,16 +140,16 @@ def train(train_set: Any, test_set: Any, device: torch.device, args: argparse.Na
     # A schedule that depends on --epochs would go wrong once you raise that flag to train on.
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.7 ** (1 / per_epoch))
     settings = dict(format=1, batch_size=args.batch_size, lr=args.lr, samples=len(train_set))
-    # All that is saved. Add anything with a state_dict, or a plain value: "ema": ema, "best": 0.0.
+    # All that is saved. Add what has a state_dict, or a Python (not NumPy) value that ranks share.
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "settings": settings}
 
-    # DDP rounds its first backward pass differently from later ones, so spend that pass here.
-    # It comes before the resume, which then replaces whatever it did to the model.
-    ((inputs, _),) = load(train_set, [torch.arange(args.batch_size // world_size)], 0, args.workers)
+    # DDP's first backward pass has other rounding errors than later ones. So spend it here, on all
+    # of the model's outputs, and before the resume, which replaces whatever it did to the model.
+    [(inputs, *_)] = load(train_set, [torch.arange(args.batch_size // world_size)], 0, args.workers)
     ddp(inputs.to(device)).sum().backward()
     epochs_done, steps_done = resume(state, args.checkpoint)
-    sigterm = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: sigterm.set())
+    sigterms = []
+    signal.signal(signal.SIGTERM, lambda number, _: sigterms.append(number))
 
     for epoch in range(epochs_done, args.epochs):
         seed("start", epoch)
@@ -159,35 +158,36 @@ def train(train_set: Any, test_set: Any, device: torch.device, args: argparse.Na
         batches = torch.from_numpy(order[: per_epoch * args.batch_size]).view(per_epoch, -1)
         first, end = max(steps_done, epoch * per_epoch), (epoch + 1) * per_epoch
         mine = batches[first - epoch * per_epoch :, rank::world_size]
-        bar = tqdm(load(train_set, mine, epoch, args.workers), disable=rank > 0 or None)
-        for step, (inputs, labels) in enumerate(bar, first):
-            stop = torch.tensor(int(sigterm.is_set()))  # on the CPU, so as to wait for no GPU
+        loader = load(train_set, mine, epoch, args.workers)
+        for step, (inputs, labels) in enumerate(tqdm(loader, disable=rank > 0 or None), first):
+            stop = torch.tensor(len(sigterms))  # on the CPU, so as to wait for no GPU
             dist.all_reduce(stop)  # or the ranks stop at different steps, and hang
             if stop or step % SAVE_EVERY == 0:
                 save(state, args.checkpoint, epoch, step)
             if stop:  # non-zero, or Slurm takes the job for finished
-                sys.exit(f"stopped by SIGTERM at step {step}. Run it again to resume.")
+                raise SystemExit(f"stopped by SIGTERM at step {step}. Run it again to resume.")
 
             seed("step", step, rank)
             optimizer.zero_grad()  # gradients are not saved, so accumulate only within a step
             logits = ddp(inputs.to(device, non_blocking=True))
             loss = F.cross_entropy(logits, labels.to(device, non_blocking=True), reduction="sum")
-            # DDP averages over ranks. A mean of means would be wrong when their shares are unequal.
+            # Sum every term of the loss: DDP averages over ranks, whose shares may be unequal.
             (loss * world_size / args.batch_size).backward()
             optimizer.step()
             scheduler.step()
+            # Log, validate or update an EMA here, where step + 1 steps are done.
 
         save(state, args.checkpoint, epoch, end)  # or a kill during a long test loses steps
         seed("end", epoch)
         accuracy = test(model, test_set, device, args)
         if rank == 0:
             print(f"epoch={epoch + 1} test_accuracy={accuracy:.4f}", flush=True)
-        # Keep a best model here, or stop early: every rank has the same accuracy.
-        save(state, args.checkpoint, epoch + 1, end)
+        # Keep a best model here. To stop early, `break` above the save, or a rerun trains on.
+        save(state, args.checkpoint, epoch + 1, end)  # or the last epoch's end is never saved
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser()
     parser.add_argument("--data-dir", type=Path, default="data")
     parser.add_argument("--batch-size", type=int, default=128, help="over all ranks together")
     parser.add_argument("--epochs", type=int, default=1)
@@ -198,6 +198,7 @@ def main() -> None:
 
     if "RANK" not in os.environ:  # plain python. Port 0 is any free one
         os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    torch.optim.SGD([torch.zeros(1)])  # imports now what would keep gloo alive, and crash the exit
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = torch.device(f"cuda:{local_rank}" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
@@ -206,9 +207,8 @@ def main() -> None:
     else:
         dist.init_process_group("gloo")
     # Rank 0, then one rank of each other node, then the rest: downloads that overlap get corrupted.
-    my_turn = 0 if dist.get_rank() == 0 else 1 if local_rank == 0 else 2
-    for turn in range(3):
-        if turn == my_turn:
+    for my_turn in (dist.get_rank() == 0, dist.get_rank() > 0 and local_rank == 0, local_rank > 0):
+        if my_turn:
             seed("data")  # or a random split differs between ranks
             train_set, test_set = load_datasets(args)
         dist.barrier()

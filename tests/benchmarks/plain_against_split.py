@@ -1,0 +1,50 @@
+"""plain_inference.py's predict against a static split: plain_against_split.py ours|split even|uneven BATCHES.
+
+Both end with every result in the main process, in order.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import torch
+import torch.multiprocessing as mp
+from torch import Tensor, nn
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "recipes"))
+from plain_inference import predict
+
+WORKERS, WIDTH = 2, 256
+
+
+def build(device: torch.device) -> Callable[[Tensor], Tensor]:
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(32))).to(device)
+    return lambda batch: model(batch.to(device))[:, :8].cpu().clone()
+
+
+def batches(costs: str, count: int, indices: Iterable[int]) -> Iterator[Tensor]:
+    """Uneven ones are sorted by size, as texts by length often are."""
+    sizes = [192] * 4 if costs == "even" else [48, 96, 288, 336]
+    return (torch.ones(sizes[4 * index // count], WIDTH) for index in indices)
+
+
+@torch.no_grad()
+def share(index: int, costs: str, count: int) -> None:
+    torch.set_num_threads(torch.get_num_threads() // WORKERS or 1)
+    gpus = torch.cuda.device_count()
+    model = build(torch.device(f"cuda:{index % gpus}" if gpus else "cpu"))
+    mine = range(index * count // WORKERS, (index + 1) * count // WORKERS)
+    torch.save(list(map(model, batches(costs, count, mine))), f"share{index}.pt")
+
+
+def main(kind: str, costs: str, count: int) -> None:
+    if kind == "ours":
+        results = list(predict(build, batches(costs, count, range(count)), WORKERS))
+    else:
+        mp.spawn(share, (costs, count), WORKERS)
+        results = [result for index in range(WORKERS) for result in torch.load(f"share{index}.pt")]
+    assert len(results) == count
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
