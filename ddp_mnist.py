@@ -78,8 +78,7 @@ FLAGS = argparse.ArgumentParser(add_help=False)  # parse_args adds the script's 
 def build_model(args: argparse.Namespace | None = None) -> nn.Module:
     """Put all that is trained in here: a loss's parameters, or several models in an nn.ModuleDict.
 
-    `args` has the flags. Parts that you put in eval mode stay in it. If the whole model is, it is
-    put in train mode.
+    `args` has the flags. A part in eval mode stays in it, but a whole model is put in train mode.
     """
     model = nn.Sequential(
         nn.Conv2d(1, 8, 5),
@@ -283,9 +282,9 @@ class Run:
 
         After `break` or `return`, the step is saved by the next test or epoch, or when fit returns,
         unless you change the weights before that. The next steps() or a rerun goes on from there.
-        If you left before its batch was read or an optimizer stepped, the step before it is saved,
-        so a rerun runs its first lines again. To give up without a save, raise Stop. `break` goes
-        unseen while a variable holds this iterator, as in `bar = tqdm(run.steps(epoch))`.
+        But a step that read no batch and stepped no optimizer was not done: the one before it is
+        saved, and a rerun runs its first lines again. To give up without a save, raise Stop.
+        `break` is not seen while a variable holds this iterator, as `bar = tqdm(...)` does.
 
         With new_workers, loader workers see the data set as it is now. Keep its length the same.
         """
@@ -309,7 +308,7 @@ class Run:
                     # `break`, `return` and an exception all look alike here. So don't save: if one
                     # rank has raised, it would wait for the others for ever.
                     if self._current is step:
-                        step.weights_when_left = _sample_weights(self.model)
+                        step.sums_when_left = [p.detach().sum() for p in _plain_weights(self.model)]
         self._seed(self.step, 1)  # so that an epoch's last lines draw the same in a resume
 
     def backward(self, ddp: DistributedDataParallel, scaler: Any = None) -> Tensor:
@@ -352,7 +351,7 @@ class Run:
         """
         model = self.model if model is None else model
         dataset = self._test_set if dataset is None else dataset
-        in_a_step = self._current is not None and self._current.weights_when_left is None
+        in_a_step = self._current is not None and self._current.sums_when_left is None
         if not in_a_step:
             self._end_left_step()
 
@@ -408,7 +407,7 @@ class Run:
             self._sigterm.release()
 
     def _step_under_way(self) -> "_Step":
-        if self._current is None or self._current.weights_when_left is not None:
+        if self._current is None or self._current.sums_when_left is not None:
             raise Stop("a batch exists only in `for step in run.steps(epoch)`. See first_batch.")
         return self._current
 
@@ -464,7 +463,7 @@ class _Step:
     is_done: bool = False  # its batch was read, or an optimizer stepped
     scaler: Any = None
     loss: Tensor | None = None
-    weights_when_left: list[Tensor] | None = None  # a sample of them, at a `break` or `return`
+    sums_when_left: list[Tensor] | None = None  # of each weight, at a `break` or `return`
 
 
 def train(
@@ -715,19 +714,21 @@ class _Losses:
 
 
 def _check_weights(model: nn.Module, losses: _Losses, step: int) -> None:
-    by_rank = gather((losses.are_finite_with(model), _digest(_sample_weights(model))))
+    trained = [p.detach().flatten() for p in _plain_weights(model) if p.requires_grad]
+    some = [
+        x[:: len(x) // 100 + 1] for x in trained
+    ]  # not a sum, whose rounding depends on the GPU
+    by_rank = gather((losses.are_finite_with(model), _digest(some)))
     if not all(is_finite for is_finite, _ in by_rank):
-        problem = f"the loss or the weights are not finite at step {step}."
-        raise Stop(f"{problem} Lower --lr, or check the data.")
+        raise Stop(f"the loss or weights are not finite at step {step}. Check --lr and the data.")
     if len(set(by_rank)) > 1:
         advice = "wrap in DDP again, under `if epoch >= N` while they are still frozen"
         _warn_once(f"the ranks' weights differ. If you unfreeze some, {advice}.")
 
 
-def _sample_weights(model: nn.Module) -> list[Tensor]:
-    """Enough values to tell whether they differ. Quantised or sparse ones are left out."""
-    plain = [p for p in model.parameters() if type(p) is nn.Parameter and p.layout == torch.strided]
-    return [weight.detach().flatten()[:: weight.numel() // 1000 + 1].clone() for weight in plain]
+def _plain_weights(model: nn.Module) -> list[Tensor]:
+    """Quantised ones may have no values to read, and are left out."""
+    return [p for p in model.parameters() if type(p) is nn.Parameter and p.element_size() > 1]
 
 
 def _digest(tensors: Any) -> bytes:
@@ -774,8 +775,7 @@ def _test(
         for part, batch in zip(parts, load(dataset, parts, device, args.workers), strict=True):
             for key, values in compute_metrics(model, _move(batch, device)).items():
                 if not isinstance(values, Tensor):
-                    kind = type(values).__name__
-                    raise Stop(f"the metric {key!r} is a {kind}. Give tensors only: for text, ids.")
+                    raise Stop(f"{key!r} is {type(values)}. Give tensors only: for text, its ids.")
                 total, items = _sum_and_count(values, len(part))
                 result = values.to("cpu", copy=True) if key in keep else (total.item(), items)
                 found.append((part[0], key, result))
@@ -857,7 +857,7 @@ class _Seeding:
     """In a loader worker, this seeds each batch, so that it is alike whichever worker reads it."""
 
     dataset: Any
-    key: tuple[int, ...]
+    key: Iterable[int]
 
     def __getitems__(self, batch: tuple) -> Any:
         *position, indices = batch
@@ -921,8 +921,9 @@ def _map(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> A
 
 
 def load(dataset: Any, indices: Iterable, device: torch.device, workers: int) -> Iterator[Any]:
-    if workers and not isinstance(dataset, _Seeding):  # as in a test
-        dataset, indices = _Seeding(dataset, (int(torch.randint(2**31, ())),)), enumerate(indices)
+    if workers and isinstance(indices, list):  # as for run.test. The steps bring keys of their own
+        dataset = _Seeding(dataset, key=torch.randint(2**31, [1]).tolist())
+        indices = list(enumerate(indices))
     linux = sys.platform == "linux"
     pin = device.type == "cuda"
     loader = DataLoader(
@@ -945,7 +946,7 @@ def _collate_for_pinning(samples: Any) -> Any:
 
 
 def shield_loader(_: int) -> None:
-    """Slurm signals loader workers too, and their death would abort the save. Obey our rank."""
+    """A loader worker obeys only its parent's SIGTERM. Dying of Slurm's would abort the save."""
     rank_pid = os.getppid()
 
     def watch() -> None:
@@ -1024,13 +1025,13 @@ class _Checkpoint:
 
     def save_left_step(self, model: nn.Module, left: _Step, state: dict, losses: _Losses) -> None:
         """The loop may have been left because it diverged, or to swap, merge or cast weights."""
-        now = _sample_weights(model)
-        has_changed = _digest(left.weights_when_left or now) != _digest(now)
+        now = [weight.detach().sum() for weight in _plain_weights(model)]
+        has_changed = _digest(left.sums_when_left or now) != _digest(now)
         mine = left.is_done, has_changed, not losses.are_finite_with(model)
         by_rank = gather(mine) if self.args.checkpoint else [mine]
         is_done, has_changed, has_diverged = map(any, zip(*by_rank, strict=True))
         step = left.number if is_done else left.number - 1
-        is_new = step > self.settled_at  # if not, an epoch's last lines may have run since
+        is_new = step > self.settled_at  # saved again, it could hold an epoch's last lines too
         if has_diverged:
             _warn_once(f"the loss or weights are not finite at step {step}, which is not saved.")
         elif has_changed and is_new and self.args.checkpoint:
@@ -1122,7 +1123,7 @@ def write_file(path: Path, data: bytes, tag: str = "") -> Path:
 
 @contextmanager
 def _replacing(path: Path, tag: str = "") -> Iterator[IO[bytes]]:
-    """Whenever the process dies, `path` is whole. Threads that may overlap need different tags."""
+    """Whenever the process dies, `path` is whole. Threads of one process need their own tags."""
     path = Path(path).resolve()  # replace what a symbolic link points to, not the link
     temporary, lock = (path.with_name(f".{path.name}{tag}.{end}") for end in ("tmp", "lck"))
     try:
@@ -1148,7 +1149,7 @@ def _locked(path: Path) -> IO:
         file = path.open("a")
         with suppress(AttributeError, OSError):  # not every file system has locks
             os.lockf(file.fileno(), os.F_LOCK, 0)
-        with suppress(FileNotFoundError):  # the job that we waited for has deleted it
+        with suppress(OSError):  # the job that we waited for may have deleted it
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 return file
         file.close()
@@ -1194,17 +1195,17 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
 def _takes_flags(build: Callable, args: argparse.Namespace) -> bool:
     """Not if it has *args, or an `args` with a value of its own, as partial(make, args=config)."""
     named = inspect.signature(build).parameters.get("args")
-    if not named or named.kind not in (named.POSITIONAL_OR_KEYWORD, named.KEYWORD_ONLY):
-        return False
-    if isinstance(build, partial) and "args" in build.keywords:
+    is_bound = isinstance(build, partial) and "args" in build.keywords
+    if is_bound or not named or named.kind not in (named.POSITIONAL_OR_KEYWORD, named.KEYWORD_ONLY):
         return False
     # A default is replaced only if it looks like the flags, and not like a config of your own.
     default, flags = named.default, vars(args).keys()
     names = {name for name in dir(default) if not name.startswith("_")}
-    values = {n for n in names if not inspect.isroutine(inspect.getattr_static(default, n, None))}
+    methods = {name for name in names if inspect.isroutine(getattr(type(default), name, None))}
+    values = names - (methods - set(getattr(default, "__dict__", ())))
     if values & flags:
         return isinstance(default, argparse.Namespace) or values <= flags
-    return not names  # as for None, but not for a dict
+    return not names  # None has no names at all, whereas a dict has its methods
 
 
 def _prepare_device(job: Job, args: argparse.Namespace) -> torch.device:
@@ -1523,7 +1524,7 @@ def parse_args() -> argparse.Namespace:
     add("--seed", type=at_least(0), default=0, help="for the weights, the order and all else")
     add("--timeout", type=at_least(1, float), default=300, help="seconds to load, step or save")
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from torch.distributed.launch
-    parser.set_defaults(**FLAGS._defaults)  # or the defaults above would overrule yours
+    parser.set_defaults(**{name: FLAGS.get_default(name) for name in FLAGS._defaults})  # yours win
     return parser.parse_args()
 
 
@@ -1555,7 +1556,7 @@ def main(**functions: Callable) -> None:
 
 
 class _Run(Run):
-    """Keep _ModelWithLoss, _warm_up, _first_batch and _accumulate_gradients for them too."""
+    """Such programs also use _ModelWithLoss, _warm_up, _first_batch and _accumulate_gradients."""
 
     latest: "_Run | None" = None
     start = property(lambda run: run._resumed_at)

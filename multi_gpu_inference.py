@@ -146,18 +146,18 @@ def run(
 ) -> dict[str, float]:
     """Write out_dir/<name><suffix> for each (name, input or path). Raises Stop if any is missing.
 
-    A rerun knows an input by its name alone, and the model by its state_dict() alone. So use a new
-    folder after editing inputs or code, a pipeline that the module holds, or quantised weights.
+    A rerun knows an input by its name alone, and the model by its state_dict() alone. So it can
+    miss a change to inputs, code, quantised weights, or a pipeline in the module. Use a new folder.
 
     Workers are new processes, and don't see globals that you set at run time: pass settings with
     functools.partial. They share one copy of a module's weights, but each calls a function anew.
     Each call of the model, but not of load or collate, is seeded by `seed` and its inputs' names.
 
     collate(inputs) makes one batch of a list, in a worker, and never in two threads at once. Row i
-    is saved for input i, so keep the order: only a sort of the given list itself can be made up
-    for. With collate, inputs may be anything that can be pickled, and only a Path goes through
-    `load`. Whatever in the batch has a .to() is moved by it, and other mappings reach the model as
-    plain dicts. If collate pads, outputs per token include the padding.
+    is saved for input i, so keep the order. Sorting the list in place is noticed, but sorting a
+    copy is not. With collate, inputs may be anything that can be pickled, and only a Path goes
+    through `load`. Whatever in the batch has a .to() is moved by it, and other mappings reach the
+    model as plain dicts. If collate pads, outputs per token include the padding.
 
     Under a launcher, each copy takes inputs[rank::world_size], so all need the same order. If one
     rank calls this alone, it too does only its share, unless you give already_split=True.
@@ -372,7 +372,7 @@ def _share(b: Any) -> Any:
 class _PackedB:
     """Sends b's text through shared memory, like its tensors, and arrives in a worker as b.
 
-    Long text would fill the pipe for a worker's arguments, and hang us if it died while starting.
+    As a worker's argument, long text would hang us whenever that worker died while starting.
     """
 
     def __init__(self, b: Any) -> None:

@@ -284,7 +284,7 @@ def with_fault(folder, fault=None):
 
 @slow
 def test_three_ranks_resume_exactly_after_sigterm_to_all_and_after_sigkill(launch, tmp_path):
-    env = {"CUDA_VISIBLE_DEVICES": ""}
+    env = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": 1}  # as torchrun sets it
     pauses = with_fault(tmp_path, "open('paused', 'w'); time.sleep(2)")
     ranks = launch.ranks(3, pauses, *FLAGS, "--checkpoint=c", "--workers=1", env=env)
     ranks[0].until((tmp_path / "paused").exists)

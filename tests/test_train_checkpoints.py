@@ -288,9 +288,10 @@ def test_two_jobs_on_one_file_never_mix_their_writes_and_kills_leave_no_pile(lau
 def test_set_defaults_reaches_the_scripts_flags_and_a_refusal_says_how_to_resume(train, tmp_path, monkeypatch):
     monkeypatch.setattr(ddp_mnist, "FLAGS", flags := argparse.ArgumentParser(add_help=False))
     monkeypatch.setattr("sys.argv", ["program", "--epochs=1"])
-    flags.set_defaults(lr=3e-4, epochs=10, checkpoint="run.pt")
+    flags.set_defaults(lr=3e-4, epochs=10, checkpoint="run.pt", width=1)
+    flags.add_argument("--width", default=2)
     args = ddp_mnist.parse_args()
-    assert (args.lr, args.epochs, args.checkpoint) == (3e-4, 1, Path("run.pt"))
+    assert (args.lr, args.epochs, args.checkpoint, args.width) == (3e-4, 1, Path("run.pt"), 2)
     train()
     assert_refused(train, tmp_path / "c", "lr=0.01, not 0.0003.*old value resumes it", lr=args.lr)
 

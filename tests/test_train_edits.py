@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import dataclasses
 import functools
 import math
 import os
@@ -233,11 +234,11 @@ def test_after_break_the_next_steps_go_on_from_there(spelling):
 
 
 @both_spellings
-@pytest.mark.parametrize("change", ["scale", "cast"])
+@pytest.mark.parametrize("change", ["one value", "cast"])
 @on_three_ranks
 def test_weights_that_are_changed_after_the_loop_was_left_do_not_replace_the_checkpoint(spelling, change):
     def alter(now):
-        now.run.model.half() if change == "cast" else now.run.model[0].weight.data.mul_(2)
+        now.run.model.half() if change == "cast" else now.run.model[0].weight.data[0, 1].add_(1)
         return BREAK
 
     result = train(spelling, step_end=at([6], BREAK), test=at([6], alter))
@@ -451,6 +452,12 @@ class Defaults(NamedTuple):
     lr: float = 1
 
 
+@dataclasses.dataclass
+class Config:
+    lr: float = 1
+    activation: object = torch.nn.functional.relu
+
+
 @pytest.mark.parametrize(
     ("signature", "gets"),
     [
@@ -462,13 +469,14 @@ class Defaults(NamedTuple):
         ("lambda args=Namespace(classes=2): vars(args)", {"classes": 2}),
         ("lambda args={'classes': 2}: args", {"classes": 2}),
         ("lambda args=(): args", ()),
+        ("lambda args=Config(): args", Config()),
         ("partial(lambda args: args, args={'classes': 2})", {"classes": 2}),
         ("partial(lambda args: vars(args), args=Namespace(lr=2))", {"lr": 2}),
         ("lambda **args: args", {}),
     ],
 )
 def test_build_model_gets_the_flags_unless_its_args_has_a_value_of_its_own(group_of_one, signature, gets):
-    names = {"Namespace": argparse.Namespace, "partial": functools.partial, "Defaults": Defaults}
+    names = {"Namespace": argparse.Namespace, "partial": functools.partial, "Defaults": Defaults, "Config": Config}
     take_args, got = eval(signature, names), []
 
     @functools.wraps(take_args)

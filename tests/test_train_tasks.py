@@ -315,6 +315,7 @@ def test_loader_workers_show_the_users_data_set_and_use_its_getitems(train):
 
     data = Batched(ddp_mnist.draw_digits(16, 0))
     assert train(dataset=data, test_set=data, workers=1)[0] == 2
+    assert len(ddp_mnist.load(data, [[0, 1], [2]], torch.device("cpu"), 1)) == 2
 
 
 @pytest.mark.parametrize(("new_workers", "epochs_seen"), [(False, [0, 0]), (True, [1, 2])])

@@ -6,7 +6,7 @@
 
 Run the same command again to resume, or raise --epochs to train on. SIGTERM saves and stops, and a
 kill loses only the steps since the last save. Every batch and every step seeds its own noise, so no
-random state is saved. An exact resume needs as many ranks as before, and deterministic GPU kernels.
+random state is saved. An exact resume needs as many ranks and threads, and deterministic kernels.
 If nodes can't connect, set GLOO_SOCKET_IFNAME to the network interface between them.
 """
 
