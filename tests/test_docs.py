@@ -36,4 +36,4 @@ def test_the_readme_links_every_recipe():
 
 def test_the_readme_is_short_besides_its_programs():
     programs = "".join(readme_code(name) for name in re.findall(r"<!-- (minimal .*) -->", README))
-    assert README.count("\n") - programs.count("\n") <= 210
+    assert len(README.split()) - len(programs.split()) <= 2000

@@ -62,11 +62,13 @@ def test_results_come_in_order_while_a_free_worker_takes_the_next_batch_and_few_
             read.append(index)
             yield touches, str(index)
 
-    read = []
+    read, threads = [], torch.get_num_threads()
     results = predict(obeying, endless(), nprocs=2)
     names, pids = zip(*itertools.islice(results, 40), strict=True)
     assert names == ("waited", *map(str, range(1, 40))) and pids[0] not in pids[1:10] and len(read) < 40 + 20
+    assert torch.get_num_threads() == 1
     results.close()
+    assert torch.get_num_threads() == threads
 
 
 @slow

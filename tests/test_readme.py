@@ -10,6 +10,7 @@ import pytest
 import torch
 from compiling import COUNT_HITS
 from harness import ROOT, TRAIN, edited_copy, readme_code, readme_program, records
+from PIL import Image
 from training import write_mnist
 
 pytestmark = pytest.mark.slow
@@ -86,8 +87,9 @@ def test_minimal_training_reaches_95_percent_on_mnist(launch, tmp_path):
     assert accuracy(launch.python(readme_program("minimal training", tmp_path))) >= 0.95
 
 
-# Each worker takes an input before any goes on, and all inputs are alike.
+# Each worker takes an input before any goes on, and all inputs are alike. Their names have a folder.
 ALIKE = {
+    'f"input{index:03}"': 'f"cats/{index}.jpg"',
     "torch.rand(8, 64)": "torch.ones(8, 64)",
     "        torch.save(model(": """        open(f"{index}.ready", "w").close()
         while not (os.path.exists("0.ready") and os.path.exists("1.ready")): pass
@@ -100,7 +102,7 @@ def test_minimal_inference_saves_every_output_and_with_its_seed_from_one_set_of_
     launch, tmp_path, mistake, distinct
 ):
     launch.python(readme_program("minimal inference", tmp_path, ALIKE | mistake)).succeeds()
-    sums = [torch.load(path).sum().item() for path in tmp_path.glob("outputs/*")]
+    sums = [torch.load(path).sum().item() for path in tmp_path.glob("outputs/cats/*.jpg.pt")]
     assert len(sums) == 100 and len(set(sums)) == distinct
 
 
@@ -137,9 +139,13 @@ def test_minimal_compiling_hits_the_cache_and_leaves_followers_running_the_compi
     assert compiler.runs[1] > 0 and list(tmp_path.glob("cache1/??/*.main.so"))  # it built the kernel for itself
 
 
-def test_the_call_of_run_scores_each_input(launch, tmp_path):
+def test_the_call_of_run_enlarges_each_photo(launch, tmp_path):
+    (tmp_path / "photos").mkdir()
+    for width in 4, 5:
+        Image.new("RGB", (width, 3), "white").save(tmp_path / f"photos/{width}.jpg")
     launch.program(readme_code("run")).succeeds()
-    assert [0 < torch.load(path) <= 1 for path in tmp_path.glob("scores/*.pt")] == [True] * 100
+    for width in 4, 5:
+        assert torch.equal(torch.load(tmp_path / f"enlarged/{width}.jpg.pt"), torch.ones(3, 6, 2 * width))
 
 
 def test_the_lines_for_compile_shared_keep_the_ranks_alike_and_only_rank_0_compiles(launch, compiler, cold):

@@ -1,4 +1,4 @@
-"""plain_inference.py's predict against a static split: plain_against_split.py ours|split even|uneven BATCHES.
+"""plain_inference.py's predict against a static split: plain_against_split.py ours|split even|uneven|small BATCHES.
 
 Both end with every result in the main process, in order.
 """
@@ -15,17 +15,17 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "recipes"))
 from plain_inference import predict
 
 WORKERS, WIDTH = 2, 256
+# The rows of a batch in each quarter of the job. Uneven ones are sorted, as texts by length often are.
+ROWS = {"even": [192] * 4, "uneven": [48, 96, 288, 336], "small": [12] * 4}
 
 
 def build(device: torch.device) -> Callable[[Tensor], Tensor]:
-    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(32))).to(device)
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(128))).to(device)
     return lambda batch: model(batch.to(device))[:, :8].cpu().clone()
 
 
 def batches(costs: str, count: int, indices: Iterable[int]) -> Iterator[Tensor]:
-    """Uneven ones are sorted by size, as texts by length often are."""
-    sizes = [192] * 4 if costs == "even" else [48, 96, 288, 336]
-    return (torch.ones(sizes[4 * index // count], WIDTH) for index in indices)
+    return (torch.ones(ROWS[costs][4 * index // count], WIDTH) for index in indices)
 
 
 @torch.no_grad()

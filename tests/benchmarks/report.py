@@ -81,7 +81,7 @@ def plain(results: Results) -> str:
         ["Training / the same loop without seeding or agreement", spread(results["training"]["ours"], 2)],
         ["That bare loop / itself", spread(results["training"]["bare_again"], 2)],
     ]
-    for costs in "even", "uneven":
+    for costs in "even", "uneven", "small":
         ours, split = (results[f"{costs}: {kind}"]["items_per_s"] for kind in ("ours", "split"))
         ratios.append(
             [f"`predict` / a static split, {costs} batches ({median(ours):.0f} a second)", ratio(ours, split)]

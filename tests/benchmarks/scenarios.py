@@ -139,10 +139,10 @@ def plain(launch: Launcher, seed: int, mnist: Path) -> Round:
     unpack_mnist(launch, mnist)
     done = launch.torchrun(ranks(2), HERE / "plain_against_bare_loop.py", "data").succeeds().done
     yield "training", {key: float(value) for key, value in done.items()}
-    for costs in "even", "uneven":
+    for costs, many in {"even": 604, "uneven": 604, "small": 2404}.items():
         for kind in in_turn(["ours", "split"], seed):
             start = partial(launch.python, HERE / "plain_against_split.py", kind, costs)
-            yield f"{costs}: {kind}", on_one_clock(start, 4, 1604)
+            yield f"{costs}: {kind}", on_one_clock(start, 4, many)
     for count in 1, 50_000, 500_000:
         rows = (json.dumps({"id": index, "text": f"the text of row {index}"}) + "\n" for index in range(count))
         (launch.folder / "in").write_text("".join(rows))

@@ -1,10 +1,8 @@
 """Run a model over batches, with a worker on each GPU or 2 on the CPU, and get results in order.
 
-    python plain_inference.py IN.jsonl OUT.jsonl
-
-Each line of OUT is {"input": row, "output": result}. A rerun keeps the lines up to the first that
-is torn or no longer matches IN, and replaces the rest. It can't see a changed model, so delete OUT
-after changing that. Run one copy, on one machine. To span nodes, take multi_gpu_inference.py.
+`python plain_inference.py IN.jsonl OUT.jsonl` writes {"input": row, "output": result} for each row.
+A rerun keeps OUT up to the first line that is torn or no longer matches IN, and replaces the rest.
+It can't see a changed model. Run one copy, on one machine: multi_gpu_inference.py spans nodes.
 """
 
 import copyreg
@@ -44,6 +42,8 @@ def predict(build: Callable, batches: Iterable, nprocs: int | None = None) -> It
     With predict(functools.partial(build, b=b), batches) they share your tensor b: only read it.
     """
     nprocs = nprocs or torch.cuda.device_count() or 2
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # or our idle threads spin, and take the cores from the workers
     spawn = get_context("spawn")  # a forked worker can't use CUDA
     workers: dict[Any, Any] = {}  # each has its own pipe: a shared one hangs if a writer dies
     try:
@@ -79,6 +79,7 @@ def predict(build: Callable, batches: Iterable, nprocs: int | None = None) -> It
             else:
                 return
     finally:
+        torch.set_num_threads(threads)
         for worker in workers.values():
             worker.kill()
             worker.join()
@@ -130,8 +131,7 @@ def main(source: str, target: str) -> None:
     if os.path.exists(target) and os.path.samefile(source, target):
         sys.exit(f"{target} is the input. Give another file for the output.")
     rows, kept = read_rows(source), 0
-    with open(target, "a+b") as out:
-        out.seek(0)
+    with open(target, "r+b" if os.path.exists(target) else "w+b") as out:
         for row in rows:  # pass over those that are done
             with suppress(ValueError):  # a torn line. A line with no "output" is not ours to erase
                 if (line := out.readline().decode()) == as_line(row, json.loads(line)["output"]):
@@ -139,7 +139,7 @@ def main(source: str, target: str) -> None:
                     continue
             rows = chain([row], rows)  # put back the first that is not
             break
-        out.truncate(kept)
+        out.truncate(out.seek(kept))
         batches, again = tee(iter(lambda: list(islice(rows, 64)), []))  # of 64 rows
         for results in tqdm(predict(build_model, batches), unit=" batches", disable=None):
             out.writelines([as_line(*x).encode() for x in zip(next(again), results, strict=True)])
