@@ -189,7 +189,8 @@ def test_control_without_its_throwaway_pass_three_ranks_do_not_resume_exactly():
 def test_the_lines_at_an_epochs_end_count_once_wherever_the_run_is_ended():
     edit = {
         STATE: f'{STATE} "history": [],',
-        EPOCH_END: f'state["history"] += [accuracy + random.random()]; {EPOCH_END}',
+        TEST: f"noise = random.random(); {TEST}",
+        EPOCH_END: f'state["history"] += [accuracy + noise]; {EPOCH_END}',
     }
     train(edit, to="whole")
     for place, action in (TEST, "sigterm(epoch == 0)"), (TEST, "assert epoch < 1"), (EPOCH_END, "assert epoch < 2"):

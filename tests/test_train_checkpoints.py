@@ -277,9 +277,9 @@ def test_two_jobs_on_one_file_never_mix_their_writes_and_kills_leave_no_pile(lau
                 assert (data := Path("folder/c").read_bytes())[:1] * 1_000_000 == data != b""
         for job in jobs:
             os.kill(job, signal.SIGKILL)
-            assert os.waitpid(job, 0)[1] == signal.SIGKILL  # so it had not failed
+            os.waitpid(job, 0)
     """
-    launch.program(program).succeeds(60)
+    assert launch.program(program).succeeds(60).err == ""  # so no job has failed
     assert len(os.listdir(tmp_path / "folder")) <= 3
     ddp_mnist.write_file(tmp_path / "folder/c", b"")
     assert os.listdir(tmp_path / "folder") == ["c"]
