@@ -14,7 +14,7 @@ state are functions of (seed, step), and the ranks take every other decision tog
 
 The launcher, the number of ranks and --micro-batch-size change the result only by rounding, unless
 your task draws noise or couples a batch's samples: see compute_metrics. SIGTERM saves and stops. A
-resume on as many ranks is exact, if the GPU kernels are deterministic.
+resume is exact on deterministic kernels, but doesn't compare --bf16, --micro-batch-size or ranks.
 
 Part 1 is your task, and part 2 the loop: edit those. Part 3 is the machinery, and opens with Run.
 The demo's data comes last, and can be deleted. Or leave this file alone, and in one of your own
@@ -70,9 +70,8 @@ FLAGS = argparse.ArgumentParser(add_help=False)  # parse_args adds the script's 
 # ==== 1. Yours: the whole task, in plain single-device PyTorch ====================================
 
 # Your flags go here, and arrive in `args`. Unlike the script's own, they are not compared between
-# ranks or on a resume, so a changed one goes unnoticed.
+# ranks or on a resume, so a changed one goes unnoticed. FLAGS.set_defaults works for both kinds.
 # FLAGS.add_argument("--hidden-size", type=int, default=128)
-# FLAGS.set_defaults(lr=3e-4)  # for the script's flags too
 
 
 def build_model(args: argparse.Namespace | None = None) -> nn.Module:
@@ -282,7 +281,8 @@ class Run:
 
         After `break` or `return`, the step is saved by the next test or epoch, or when fit returns,
         unless you change the weights before that. The next steps() or a rerun goes on from there.
-        But a step that read no batch and stepped no optimizer was not done: the one before it is
+        A rerun does so in that step's own epoch, so don't shorten epochs with `break`.
+        A step that read no batch and stepped no optimizer was not done: the one before it is
         saved, and a rerun runs its first lines again. To give up without a save, raise Stop.
         `break` is not seen while a variable holds this iterator, as `bar = tqdm(...)` does.
 

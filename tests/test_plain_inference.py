@@ -160,6 +160,10 @@ def output():
 
 def with_fault(folder, action):
     edit = f"""
+    import signal
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # as in a terminal: a background job would ignore it
+
     def build_model(device, real=build_model):
         model = real(device)
 

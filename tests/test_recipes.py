@@ -201,5 +201,5 @@ def test_no_recipe_uses_a_private_name_or_patches_a_script():
     for path in RECIPES.glob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         names = [getattr(node, "attr", "") for node in nodes] + [n.name for n in nodes if isinstance(n, ast.alias)]
-        assert not [name for name in names if re.match("_[^_]", name)], path
+        assert not [name for name in names if re.match("_[^_]", name) and name != "_exit"], path  # os._exit is public
         assert not re.search(r"vars\(|ddp_mnist\.\w+ =", path.read_text()), path
