@@ -282,8 +282,8 @@ class Run:
         After `break` or `return`, the step is saved by the next test or epoch, or when fit returns,
         unless you change the weights before that. The next steps() or a rerun goes on from there.
         A rerun does so in that step's own epoch, so don't shorten epochs with `break`.
-        A step that read no batch and stepped no optimizer was not done: the one before it is
-        saved, and a rerun runs its first lines again. To give up without a save, raise Stop.
+        A step that you leave with no batch read and no optimizer stepped was not done, so the one
+        before it is saved. A rerun runs its first lines again. Raising Stop gives up with no save.
         `break` is not seen while a variable holds this iterator, as `bar = tqdm(...)` does.
 
         With new_workers, loader workers see the data set as it is now. Keep its length the same.
