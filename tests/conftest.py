@@ -1,9 +1,7 @@
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +10,10 @@ import slurm_cluster
 import torch
 from compiling import NO_PROBES, CountingCompiler
 from harness import LAUNCHER_VARIABLES, ROOT, Launcher
-from rank_pool import RankPool
-
-import ddp_mnist
 
 # Both only shorten the start of a process. NumPy's idle threads spin while torch is imported.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests/quick_imports"), os.getenv("PYTHONPATH")]))
+QUICK_IMPORTS = str(ROOT / "tests/helpers/quick_imports")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [QUICK_IMPORTS, os.getenv("PYTHONPATH")]))
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
@@ -87,13 +83,6 @@ def unshare(tmp_path):
     return command
 
 
-@pytest.fixture(scope="module")
-def rank_pool():
-    pool = RankPool()
-    yield pool
-    pool.close()
-
-
 @pytest.fixture
 def compiler(tmp_path):
     return CountingCompiler(tmp_path)
@@ -103,22 +92,6 @@ def compiler(tmp_path):
 def cold(compiler, tmp_path):
     """An environment in which each rank has an empty cache, as on nodes of its own."""
     return compiler.env | NO_PROBES | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache{rank}"}
-
-
-@pytest.fixture
-def train(group_of_one, tmp_path):
-    """Train in this process, by default for two steps, with tmp_path/c as the checkpoint."""
-
-    def train(model=None, dataset=None, test_set=(), report=None, **changes):
-        args = {"batch_size": 8, "epochs": 1, "lr": 0.01, "seed": 0, "workers": 0, "compile": False, "bf16": False}
-        args |= {"checkpoint": tmp_path / "c", "checkpoint_every": 100} | changes
-        model = model or ddp_mnist.build_model()
-        dataset = ddp_mnist.draw_digits(16, 0) if dataset is None else dataset
-        place = ddp_mnist.Job(), torch.device("cpu")
-        return ddp_mnist.train(model, dataset, *place, Namespace(**args), test_set, report)
-
-    yield train
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

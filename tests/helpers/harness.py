@@ -14,7 +14,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 TRAIN, INFER, COMPILE = (ROOT / f"{name}.py" for name in ("ddp_mnist", "multi_gpu_inference", "compile_cache_share"))
 PLAIN_TRAINING, PLAIN_INFERENCE = (ROOT / f"tests/recipes/plain_{name}.py" for name in ("training", "inference"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
