@@ -13,26 +13,31 @@ state are functions of (seed, step), and the ranks take every other decision tog
     srun python ddp_mnist.py --checkpoint run.pt
 
 The launcher, the number of ranks and --micro-batch-size change the result only by rounding, unless
-your task draws noise or couples a batch's samples: see compute_metrics. SIGTERM saves and stops. A
-resume is exact on deterministic kernels, but doesn't compare --bf16, --micro-batch-size or ranks.
+your task draws noise or couples a batch's samples: see compute_metrics. With --checkpoint, SIGTERM
+saves and stops, and the same command resumes. If your code or flags have changed, it stops to ask.
 
-Part 1 is your task, and part 2 the loop: edit those. Part 3 is the machinery, and opens with Run.
-The demo's data comes last, and can be deleted. Or leave this file alone, and in one of your own
-call ddp_mnist.main(build_model=build_model, fit=fit), under `if __name__ == "__main__"`.
+Edit part 1, your task, and part 2, the loop. You need read no further. Or leave this file alone,
+and in one of your own call ddp_mnist.main(build_model=build_model, fit=fit), under
+`if __name__ == "__main__"`. The machinery is 3, Run; 4, data and noise; 5, checkpoints; and 6,
+launching. The demo's data comes last, and can be deleted.
 """
 
 import argparse
+import ast
 import copy
 import faulthandler
+import fcntl
 import gc
-import gzip
 import hashlib
 import inspect
+import io
 import itertools
 import math
+import multiprocessing.util
 import os
 import pickle
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -40,16 +45,17 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.request
+import types
 import uuid
+import weakref
 import zipfile
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, MutableMapping
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
-from io import BytesIO
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
@@ -69,8 +75,8 @@ FLAGS = argparse.ArgumentParser(add_help=False)  # parse_args adds the script's 
 
 # ==== 1. Yours: the whole task, in plain single-device PyTorch ====================================
 
-# Your flags go here, and arrive in `args`. Unlike the script's own, they are not compared between
-# ranks or on a resume, so a changed one goes unnoticed. FLAGS.set_defaults works for both kinds.
+# Your flags go here, and arrive in `args`. A resume must have the same values, except for flags
+# with type=Path. FLAGS.set_defaults also works for the script's flags.
 # FLAGS.add_argument("--hidden-size", type=int, default=128)
 
 
@@ -94,11 +100,12 @@ def build_model(args: argparse.Namespace | None = None) -> nn.Module:
     return model.to(memory_format=torch.channels_last)  # much faster pooling
 
 
+
 def load_datasets(args: argparse.Namespace) -> tuple[Any, Any]:
     """The training set and the test set, or [] for none: map-style Datasets. This may download.
 
-    Augment with torch's, NumPy's or Python's global generator. A data set's own generator is not
-    seeded: the ranks would draw alike, and a resume would draw anew.
+    Augment as you like. For each batch, the global generators of torch, NumPy and Python are
+    seeded, and so are those that the data set holds.
     """
     return _load_digits(args)
 
@@ -112,9 +119,9 @@ def compute_metrics(model: nn.Module, batch: Any) -> dict[str, Tensor]:
     """One value per item, where an item is a sample, a token or a pixel. "loss" is trained on.
 
     Whatever in the batch has a .to() is on the device. Each key is averaged for you, and printed
-    as test_<key>. So divide by nothing, and leave out padding with `values[mask]`. A scalar counts
-    once for each sample of its batch, even if collate dropped some, so an exact mean needs a value
-    per item. For F1 or AUROC, return predictions and labels too, and give run.test `keep=`.
+    as test_<key>. So divide by nothing, and leave out padding with `values[mask]`. If a model
+    gives you its mean over n tokens, return `loss.expand(n)`. For F1 or AUROC, return predictions
+    and labels too, and give run.test `keep=`.
 
     This sees one rank's micro-batch, and so does BatchNorm. A contrastive loss finds only those
     negatives, and cross_entropy(weight=w) divides by only those weights, unless you give it
@@ -161,27 +168,23 @@ def fit(run: "Run") -> None:
     ddp = DistributedDataParallel(run.model_with_loss, gradient_as_bucket_view=True)
 
     for epoch in run.epochs():
-        # To unfreeze what build_model froze, do so here under `if epoch >= N and <still frozen>`,
-        # and wrap in DDP again. Not `== N`: a resume skips the earlier epochs.
-        # If you change the data set here, as by set_epoch, loader workers won't see it unless
-        # you call run.steps(epoch, new_workers=True).
+        # Call your data set's set_epoch here. To unfreeze layers, do so and wrap in DDP again,
+        # under `if epoch >= N and <still frozen>`. Not `== N`: a resume skips the earlier epochs.
         for step in run.steps(epoch):  # seeds each step; saves and stops between steps
             loss = run.backward(ddp)  # noqa: F841
-            # The gradients and `loss` are now means over all ranks' items. Clip here, and with a
-            # GradScaler only after scaler.unscale_(optimizer), or you clip scaled gradients.
-            # A scheduler replaces these two lines, which would overrule it.
+            # The gradients and `loss` are now means over all ranks' items. Clip here.
+            # A scheduler replaces the next two lines, which would overrule it.
             for group, peak in zip(optimizer.param_groups, peak_lrs, strict=True):
                 group["lr"] = peak * float(lr_factor(step, run.total))
             optimizer.step()
             # Log here; only float(loss) waits for the device. Step a scheduler, update an EMA, or
-            # call run.test every N steps. To stop at a cap or early, `return` here, and make the
-            # same check after run.resume, or a rerun trains on.
+            # call run.test every N steps. After a `return`, a rerun trains on, as a time budget
+            # needs. To stop for good, make the same check after run.resume too.
 
         metrics = run.test(epoch)  # noqa: F841
         # Keep a best model here, with run.save_weights and a score in run.state, or `break`.
-        # A resume may run these lines again with no step before them, so `step` and `loss` may be
-        # undefined here: use run.step. It also redoes the steps since the last save, so replace
-        # files whole: one that you append to would get some lines twice.
+        # A resume may run these lines with no step before them, so use run.step and not `step`.
+        # It also redoes the steps since the last save: a log that you append to gets them twice.
 
 
 def shards(size: int, steps: range, job: "Job", args: argparse.Namespace) -> Iterator[list[int]]:
@@ -199,7 +202,7 @@ def shards(size: int, steps: range, job: "Job", args: argparse.Namespace) -> Ite
         yield order[first + job.rank : first + args.batch_size : job.world_size].tolist()
 
 
-# ==== 3. Machinery: the run, testing, loading, saving and launching ===============================
+# ==== 3. The run: steps, gradients, the test, and when to save ====================================
 
 
 class Job(NamedTuple):
@@ -213,133 +216,172 @@ class Job(NamedTuple):
     gpus_bound: bool = False  # the GPUs that this process sees are its alone
 
 
+class Stop(Exception):
+    """Ends the run with a message, and without a save."""
+
+
 class Run:
     """All that a run does besides learning. Every rank must make the same calls."""
 
     def __init__(
         self,
         model: nn.Module,
-        dataset: Any,
+        datasets: tuple[Any, Any],
         job: Job,
         device: torch.device,
         args: argparse.Namespace,
-        test_set: Any = (),
-        report: dict[str, str] | None = None,
+        checkpoint: "_Checkpoint",
     ) -> None:
-        recipe = _agree_on_recipe(dataset, test_set, args)
-        _prepare_model(model, args)
-
         self.model = model
-        self.args = args
         self.job = job
         self.device = device
-        self.state: dict[Any, Any] = {}  # yours, and saved. A resume puts its tensors on the CPU
+        self.args = args
+        self.state: dict[Any, Any] = {}  # yours, and saved for each rank. It resumes on the CPU
         self.model_with_loss = _ModelWithLoss(self)  # to wrap in DDP; it calls compute_metrics
-        self._dataset = dataset
-        self._test_set = test_set
-        self._report = {} if report is None else report
-
+        self._train_set, self._test_set = datasets
+        self._per_epoch = len(self._train_set) // args.batch_size
         self.step = 0  # the step under way or last done, counting from 1
-        self._resumed_at = 0
-        self._per_epoch = len(dataset) // args.batch_size
         self.total = args.epochs * self._per_epoch
-        self._upcoming: Iterator[_Step] | None = None
-        self._current: _Step | None = None  # a step that has begun, and has not been ended
 
-        self._checkpoint = _Checkpoint(recipe, job, args)
+        self._epoch = 1
+        self._after_break = False  # the loop has left this epoch's steps early
+        self._current: _Step | None = None  # a step that has begun, and has not been ended
         self._losses = _Losses(after=0)
+        self._checkpoint = checkpoint
+        self._health = _Health(model)
         self._sigterm = _Sigterm()
-        self._progress = _Progress(timeout=getattr(args, "timeout", 300))
-        _warn_once.cache_clear()
+        self._progress = _Progress(args.timeout)
+        self._weights_in: MutableMapping[nn.Module, list] = weakref.WeakKeyDictionary()
+        self._report: dict[str, Any] = {"test_samples": len(self._test_set)}
 
     def resume(self, optimizer: Optimizer, **others: Any) -> None:
         """Load --checkpoint, if it exists. From now on, save the optimizer and `others` in it.
 
         Those need state_dict and load_state_dict: schedulers, more optimizers, an EMA, a scaler.
-        They and run.state are saved from rank 0 alone, so every rank resumes with rank 0's.
         """
-        self.step, extras = self._checkpoint.load(self.model, optimizer, others)
-        self._resumed_at = self.step
-        self.state.update(extras.get("state", {}))
-        sums = Counter[str](extras.get("sums", {}))
-        self._losses = _Losses(self.step - sums["steps"], float(sums["loss"]), int(sums["items"]))
+        if saved := self._checkpoint.load(self.model, optimizer, others, self.state, self.total):
+            self.step = saved["step"]
+            self._epoch = saved.get("epoch") or math.ceil(self.step / self._per_epoch)
+            self._after_break = saved.get("after_break", False)
+            sums = saved.get("sums") or {"steps": 0, "loss": 0, "items": 0}
+            self._losses = _Losses(self.step - sums["steps"], sums["loss"], sums["items"])
+            self._health.overflows = saved.get("overflows", 0)
+        for other in others.values():
+            if isinstance(other, torch.GradScaler):
+                self._health.watch(other, self.step)
 
     def epochs(self) -> Iterator[int]:
         """From 1, or from the epoch of the last step done, whose end may not have run yet."""
-        self._end_left_step()
-        self._open()
+        self._sigterm.catch()
         try:
-            for epoch in range(math.ceil(self.step / self._per_epoch) or 1, self.args.epochs + 1):
-                self._seed(epoch, 2)  # so that an epoch's first lines draw the same in a resume
-                yield epoch
-                self._end_left_step()
+            while self._epoch <= self.args.epochs:
+                self._seed("first lines", self._epoch)
+                yield self._epoch
+                self._end_left_step(going_to="the next epoch")
+                self._epoch += 1
+                self._after_break = False
         finally:
-            self._close(step_is_unsaved=self._current is not None)
+            self._progress.close()
+            if self._current is None:
+                self._sigterm.release()
 
-    def steps(self, epoch: int, *, new_workers: bool = False) -> Iterator[int]:
+    def steps(self, epoch: int) -> Iterable[int]:
         """The steps up to that epoch's end. Each is checked and saved when your lines have ended.
 
-        After `break` or `return`, the step is saved by the next test or epoch, or when fit returns,
-        unless you change the weights before that. The next steps() or a rerun goes on from there.
-        A rerun does so in that step's own epoch, so don't shorten epochs with `break`.
-        A step that you leave with no batch read and no optimizer stepped was not done, so the one
-        before it is saved. A rerun runs its first lines again. Raising Stop gives up with no save.
-        `break` is not seen while a variable holds this iterator, as `bar = tqdm(...)` does.
-
-        With new_workers, loader workers see the data set as it is now. Keep its length the same.
+        After `break` or `return`, the step is saved by the next test or epoch, or when fit returns.
+        The next epoch goes on from there. A step that you leave with no batch read and no optimizer
+        stepped was not done, so the one before it is saved.
         """
-        self._end_left_step()
-        upcoming = self._open() if new_workers or not self._upcoming else self._upcoming
-        with register_optimizer_step_post_hook(self._note_optimizer_step):
-            while self.step < min(epoch * self._per_epoch, self.total):
-                if self.step % self._per_epoch == 0:
-                    self._losses = _Losses(after=self.step)
-                self.step += 1
-                self._progress.note(self.step)
-                self._progress.count_time(True)
-                self._seed(self.step)  # so no random state needs saving
-                step = self._current = next(upcoming)
-                try:
-                    yield self.step
-                    if ended := self._take_step():
-                        self._check_and_save(ended)
-                finally:
-                    self._progress.count_time(False)
-                    # `break`, `return` and an exception all look alike here. So don't save: if one
-                    # rank has raised, it would wait for the others for ever.
-                    if self._current is step:
-                        step.sums_when_left = [p.detach().sum() for p in _plain_weights(self.model)]
-        self._seed(self.step, 1)  # so that an epoch's last lines draw the same in a resume
+        return _Restartable(partial(self._take_steps, epoch))
 
     def backward(self, ddp: DistributedDataParallel, scaler: Any = None) -> Tensor:
         """Replace the gradients by those of this step's mean loss, and return that loss.
 
-        The first call runs one extra forward pass, and undoes only what that did to buffers.
         For fp16, use torch.autocast in compute_metrics. Give a torch.GradScaler here and to
-        `resume`, and replace optimizer.step() by scaler.step(optimizer) and scaler.update(). An
-        overflow goes unreported, even if it skips every step or leaves NaN in BatchNorm.
+        `resume`, and replace optimizer.step() by scaler.step(optimizer) and scaler.update().
+        Clip only after scaler.unscale_(optimizer).
         """
-        self._step_under_way().scaler = scaler
-        return _accumulate_gradients(ddp, self)
+        step = self._step_under_way()
+        if scaler:
+            self._health.watch(scaler, self.step - 1)
+        # With static_graph, DDP learns the graph from its first pass, and can't accumulate in it.
+        must_exchange = ddp.static_graph and ddp not in self._weights_in
+        if must_exchange and len(set(gather(len(step.parts)))) > 1:
+            raise Stop("static_graph needs a --batch-size that is a multiple of the ranks.")
+        self.warm_up(ddp)
+        weights = self._weights_in[ddp]
+        for weight in weights:
+            weight.grad = None
+
+        batch_size = self.args.batch_size
+        loss_sum: Any = 0
+        items = 0
+        for part, batch in zip(step.parts, self.micro_batches(), strict=True):
+            is_last = part is step.parts[-1]
+            with nullcontext() if is_last or must_exchange else ddp.no_sync():
+                losses = ddp(batch)
+                loss = losses.sum(dtype=torch.float64)
+                loss_sum += loss.detach()
+                items += losses.numel()
+                if is_last:  # the ranks add these up while the backward pass runs
+                    on_cpu = loss_sum.item() if loss_sum.is_cpu else 0
+                    wait_for_sums = _start_adding_up(items, self._sigterm.came_here, on_cpu)
+                # Every item must weigh the same, so scale the sum, and undo DDP's averaging.
+                loss = loss * (self.job.world_size / batch_size)
+                (scaler.scale(loss) if scaler else loss).backward()
+
+        items, sigterms, on_cpu = wait_for_sums()
+        self._sigterm.is_agreed = sigterms > 0
+        if loss_sum.is_cpu:
+            loss_sum.fill_(on_cpu)
+        else:
+            dist.all_reduce(loss_sum)  # only queued, so this waits for no GPU
+        if items not in (0, batch_size):  # tokens or pixels: divide by their number
+            for weight in weights:
+                if weight.grad is not None:
+                    weight.grad *= batch_size / items
+        self._losses.add(loss_sum, int(items))
+        step.loss = loss_sum / max(items, 1)
+        return step.loss.clone()
+
+    def warm_up(self, ddp: DistributedDataParallel) -> None:
+        """Spend DDP's first pass, which rounds differently, or a resume is not exact.
+
+        It runs none of your code. `backward` calls it; a step of your own calls it for each DDP.
+        """
+        if ddp in self._weights_in:
+            return
+        self._weights_in[ddp] = list(ddp.parameters())  # ddp.zero_grad() walks the whole model
+        if not ddp.static_graph:
+            module = ddp.module
+            ddp.module = _EmptyLoss(module)
+            with torch.compiler.set_stance("force_eager"):
+                ddp(None).sum().backward()
+            ddp.module = module
+            ddp.zero_grad()
 
     def micro_batches(self) -> Iterator[Any]:
         """This rank's part of this step's batch, on the device. A second call reads it anew.
 
-        It is for a step of your own making, in place of `backward`. tests/recipes/gan.py has one,
-        with the scaling of the loss, and the throwaway pass that an exact resume needs.
+        It is for a step of your own making, in place of `backward`. tests/recipes/gan.py has one.
         """
         step = self._step_under_way()
         batches = step.unread
-        if step.was_read:
-            batches = load(self._dataset, step.parts, self.device, self.args.workers)
-        step.was_read = step.is_done = True
+        if step.reads:
+            key = f"step {self.step}, read {step.reads}"
+            batches = self._load(self._train_set, _numbered(key, step.parts))
+        step.reads += 1
+        step.is_done = True
         for batch in batches:
             yield _move(batch, self.device)
 
     def first_batch(self) -> Any:
-        """One micro-batch on the device, for a warm-up or a compile. It uses up no step's batch."""
-        with self._progress.aside(self.device):
-            return _first_batch(self)
+        """One micro-batch on the device, alike on all ranks, as for a compile. No step loses it."""
+        first = next(shards(len(self._train_set), range(1), self.job._replace(rank=0), self.args))
+        work = _numbered(self.args.seed, _split(first, self.args)[:1])
+        with self._progress.paused():
+            (batch,) = _load(self._train_set, work, self.args.workers)
+        return _move(batch, self.device)
 
     def test(
         self, epoch: int, keep: Container[str] = (), *, model: Any = None, dataset: Any = None
@@ -351,29 +393,23 @@ class Run:
         """
         model = self.model if model is None else model
         dataset = self._test_set if dataset is None else dataset
-        in_a_step = self._current is not None and self._current.sums_when_left is None
+        in_a_step = self._current is not None and not self._current.left_with
         if not in_a_step:
-            self._end_left_step()
-
-        def keep_going() -> bool:
-            self._progress.note(self.step)
-            return in_a_step or not self._sigterm.came_here  # a resume would not redo a step's test
-
-        with self._progress.aside(self.device) if in_a_step else nullcontext():
-            self._seed(self.step)
-            metrics = _test(model, dataset, self.job, self.device, self.args, keep, keep_going)
+            self._end_left_step(going_to="a test")
+        with self._progress.paused(), _keeping_noise(self.device):
+            self._seed("test", self.step)
+            # A resume would not redo a test inside a step, so that one runs to its end.
+            metrics = self._measure(model, dataset, keep, may_stop=not in_a_step)
         self._sigterm.agree()
-        if not in_a_step:
+        if not in_a_step and self._current is None:
             self._stop_if_agreed()
+
         results = {
             f"test_{key}": format(mean, ".4f" if key == "accuracy" else ".7g")
             for key, mean in metrics.items()
             if key not in keep
         }
-        self._report.update(results)
-        if "test_samples" in self._report:
-            self._report["test_samples"] = str(len(dataset))
-        # After a `break`, or from a checkpoint without sums, they lack some of the epoch's steps.
+        self._report |= {"test_samples": len(dataset)} | results
         losses = self._losses
         if not in_a_step and self.step - losses.after == self._per_epoch and losses.items:
             results = {"loss": f"{losses.total / losses.items:.6f}"} | results
@@ -386,57 +422,110 @@ class Run:
         """Call it on every rank. Rank 0 writes the plain state dict, whole or not at all."""
         with together():
             if self.job.rank == 0:
-                with _replacing(Path(path)) as file:
+                with _replacing(path) as file:
                     torch.save(self.model.state_dict(), file)
 
-    def _open(self) -> Iterator["_Step"]:
-        if self.args.checkpoint and self._checkpoint.optimizer is None:
+    def _take_steps(self, epoch: int) -> Iterator[int]:
+        if self.args.checkpoint and not self._checkpoint.given:
             raise Stop("--checkpoint needs a call of run.resume(optimizer) before the loop.")
-        self._upcoming = None  # first, or the old loader workers would take memory beside the new
-        self._seed(self.step)  # get_worker_info().seed is drawn from it
-        steps = range(self.step, self.total)
-        self._upcoming = _load_steps(self._dataset, steps, self.job, self.device, self.args)
+        self._end_left_step(going_to="more steps")
+        last = min(epoch * self._per_epoch, self.total)
+        if self._after_break:  # in a resume: the run that saved had already left these steps
+            self._after_break = False
+            last = self.step
         self._sigterm.catch()
-        self._progress.open(steps, self.job)
-        return self._upcoming
+        self._progress.open(self.step, self.total, self.job)
 
-    def _close(self, step_is_unsaved: bool = False) -> None:
-        self._upcoming = None
-        self._progress.close()
-        if not step_is_unsaved:
-            self._sigterm.release()
+        # The loader reads ahead, so it gets a copy of the plan.
+        plan = shards(len(self._train_set), range(self.step, last), self.job, self.args)
+        splits, for_loader = itertools.tee(_split(shard, self.args) for shard in plan)
+        work = (
+            task
+            for step, parts in enumerate(for_loader, self.step + 1)
+            for task in _numbered(f"step {step}", parts)
+        )
+        batches = self._load(self._train_set, work)
+        with register_optimizer_step_post_hook(self._note_optimizer_step), self._progress.timed():
+            for _, parts in zip(range(self.step, last), splits, strict=False):
+                if self.step % self._per_epoch == 0:
+                    self._losses = _Losses(after=self.step)
+                self.step += 1
+                self._progress.steps += 1
+                self._progress.note(self.step)
+                self._seed("step", self.step)  # so no random state needs saving
+                step = self._current = _Step(parts, itertools.islice(batches, len(parts)))
+                try:
+                    yield self.step
+                except GeneratorExit:
+                    # `break`, `return` and an exception all look alike here. So don't save: if one
+                    # rank has raised, it would wait for the others for ever.
+                    step.unread = iter(())  # lets the loader's workers go
+                    if self._current is step:
+                        step.left_with = self._checkpoint.fingerprints(self.model, self.state)
+                    raise
+                self._end_step(step)
+        self._seed("last lines", self.step)
 
-    def _step_under_way(self) -> "_Step":
-        if self._current is None or self._current.sums_when_left is not None:
-            raise Stop("a batch exists only in `for step in run.steps(epoch)`. See first_batch.")
-        return self._current
-
-    def _take_step(self) -> "_Step | None":
-        step, self._current = self._current, None
-        for _ in step.unread if step else ():  # or the next step would get this one's batch
+    def _end_step(self, step: "_Step") -> None:
+        self._current = None
+        for _ in step.unread:  # or the next step would get this one's batch
             pass
-        return step
-
-    def _check_and_save(self, step: "_Step") -> None:
         if step.loss is None:  # otherwise the ranks have told each other in `backward`
             self._sigterm.agree()
         # Save at an epoch's end before its last lines, so that a kill in a test loses no step.
-        must_save = self.step % self._per_epoch == 0 or self._sigterm.is_agreed
-        is_due = must_save or (self.args.checkpoint and self.step % self.args.checkpoint_every == 0)
+        is_due = self.step % self._per_epoch == 0 or self._sigterm.is_agreed
+        is_due |= bool(self.args.checkpoint) and self.step % self.args.checkpoint_every == 0
         if is_due or self.step % 50 == 0:  # not at every step: a check waits for the device
-            _check_weights(self.model, self._losses, self.step)
+            self._health.check(self.step)
             self._progress.bar.set_postfix(loss=float(step.loss or 0), refresh=False)
         if is_due:
-            self._checkpoint.save(self.model, self.step, self.state, self._losses)
+            self._save(self.step, self._epoch)
         self._stop_if_agreed()
 
-    def _end_left_step(self) -> None:
-        """Without --checkpoint this waits for no rank, since one may have work of its own."""
-        if step := self._take_step():
-            if self.args.checkpoint and step.loss is None:
-                self._sigterm.agree()
-            self._checkpoint.save_left_step(self.model, step, self.state, self._losses)
-            self._stop_if_agreed()
+    def _end_left_step(self, going_to: str) -> None:
+        """Save a step that `break` or `return` has left, so that a resume runs every line once."""
+        step = self._current
+        if step is None:
+            return
+        if self.args.checkpoint:  # otherwise wait for no rank, since one may have work of its own
+            now = self._checkpoint.fingerprints(self.model, self.state)
+            # While a variable holds the steps' iterator, Python doesn't tell it of a `break`.
+            then = step.left_with or (now if going_to == "the end" else ("", ""))
+            mine = step.is_done, then[0] != now[0], then != now, not self._health.is_finite()
+            is_done, new_weights, any_news, diverged = map(any, zip(*gather(mine), strict=True))
+            self._sigterm.agree()
+            number = self.step if is_done else self.step - 1
+            is_unsaved = number > self._checkpoint.settled_at
+
+            if diverged:
+                _warn_once(f"the loss or weights are not finite at step {number}: it is not saved.")
+            elif any_news and going_to == "a test":
+                return  # some of the epoch's last lines have run, so wait for the rest
+            elif any_news and going_to == "the next epoch":
+                self._health.check(self.step)
+                self._save(self.step, self._epoch + 1)
+            elif new_weights and is_unsaved:  # as for an export: swapped, merged or cast
+                _warn_once(f"step {number} is not saved: the weights changed after it was left.")
+            elif is_unsaved:
+                self._health.check(number)
+                leaves_epoch = is_done and going_to in ("a test", "the next epoch")
+                self._save(number, self._epoch, after_break=leaves_epoch)
+            self._checkpoint.settled_at = self.step
+        self._current = None
+        self._stop_if_agreed()
+
+    def _finish(self) -> None:
+        """`fit` has returned."""
+        self._end_left_step(going_to="the end")
+        if self._epoch <= self.args.epochs:  # it has left the epochs too, so a rerun trains on
+            self._checkpoint.forget_break()
+        self._health.check_overflows(limit=min(self.step, 8))
+
+    def _save(self, step: int, epoch: int, after_break: bool = False) -> None:
+        losses = self._losses
+        sums = dict(loss=float(losses.total), items=int(losses.items), steps=step - losses.after)
+        place = dict(epoch=epoch, after_break=after_break, overflows=self._health.overflows)
+        self._checkpoint.save(self.model, self.state, step, place | {"sums": sums})
 
     def _stop_if_agreed(self) -> None:
         if self._sigterm.is_agreed:
@@ -444,177 +533,90 @@ class Run:
             outcome = f"Rerun to resume from {path}" if path else "No --checkpoint was given"
             raise Stop(f"stopped by SIGTERM at step {self.step} of {self.total}. {outcome}.")
 
+    def _step_under_way(self) -> "_Step":
+        if self._current is None or self._current.left_with:
+            raise Stop("a batch exists only in `for step in run.steps(epoch)`. See first_batch.")
+        return self._current
+
     def _note_optimizer_step(self, *_: object) -> None:
         if step := self._current:
             step.is_done = True
-            if step.loss is not None and not step.scaler:  # a GradScaler skips bad steps itself
-                self._losses.trained_on += step.loss
+            if step.loss is not None and not self._health.scaler:  # which skips bad steps itself
+                self._health.trained_on += step.loss
 
-    def _seed(self, *key: int) -> None:
-        seed_everything(self.device, self.args.seed, self.job.rank, *key)
+    def _seed(self, *key: object) -> None:
+        _seed_noise(_seed_for(self.args.seed, self.job.rank, *key), self.device)
+
+    def _load(self, dataset: Any, work: Iterable[tuple[Any, list[int]]]) -> Iterator[Any]:
+        ours = (((self.args.seed, self.job.rank, key), indices) for key, indices in work)
+        return _load(dataset, ours, self.args.workers, pin=self.device.type == "cuda")
+
+    @torch.no_grad()
+    def _measure(self, model: nn.Module, dataset: Any, keep: Container, may_stop: bool) -> dict:
+        """This runs the bare model: DDP would wait for ranks that are done."""
+        for buffer in _saved_buffers(model).values():  # BatchNorm's differ, and rank 0's are saved
+            dense = buffer.contiguous()  # NCCL takes no other
+            dist.broadcast(dense, 0)
+            buffer.copy_(dense)
+        size = math.ceil(self.args.batch_size / self.job.world_size)
+        size = min(size, *gather(self.args.micro_batch_size or size))
+        samples = range(len(dataset))
+        mine = samples[::size][self.job.rank :: self.job.world_size]  # no padding, no duplicates
+        parts = [list(samples[first : first + size]) for first in mine]
+        modes = [(part, part.training) for _, part in model.named_modules(remove_duplicate=False)]
+        model.eval()
+
+        found = []
+        batches = self._load(dataset, _numbered(f"test {self.step}", parts))
+        with together():
+            for first, batch in zip(mine, batches, strict=True):
+                for key, values in _metrics_of(model, _move(batch, self.device)).items():
+                    if key in keep:
+                        found.append((first, key, values.to("cpu", copy=True)))
+                    else:
+                        total = values.sum(dtype=torch.float64).item()
+                        found.append((first, key, (total, values.numel())))
+                self._progress.note(self.step)
+                if may_stop and self._sigterm.came_here and self._current is None:
+                    break
+        for module, training in modes:  # parents come first, so each child has the last word
+            module.train(training)
+
+        by_key = defaultdict(list)
+        for _, key, result in sorted(itertools.chain(*gather(found)), key=lambda entry: entry[0]):
+            by_key[key].append(result)
+        return {key: _combine(key, results) for key, results in by_key.items()}
+
+
+def _combine(key: str, results: list) -> Tensor | float:
+    if not torch.is_tensor(results[0]):
+        total, items = map(sum, zip(*results, strict=True))
+        return total / items if items else math.nan
+    try:
+        return torch.cat(results)
+    except RuntimeError as error:
+        allowed = "a row for each item, of one shape in all batches"
+        raise Stop(f"cannot keep {key!r} ({error}). `keep` takes {allowed}.") from None
 
 
 @dataclass
 class _Step:
-    number: int
     parts: list[list[int]]  # the indices of each of this rank's micro-batches
-    unread: Iterator[Any]  # read only when needed, so that they draw their noise in one order
-    was_read: bool = False
+    unread: Iterator[Any]
+    reads: int = 0
     is_done: bool = False  # its batch was read, or an optimizer stepped
-    scaler: Any = None
     loss: Tensor | None = None
-    sums_when_left: list[Tensor] | None = None  # of each weight, at a `break` or `return`
-
-
-def train(
-    model: nn.Module,
-    dataset: Any,
-    job: Job,
-    device: torch.device,
-    args: argparse.Namespace,
-    test_set: Any = (),
-    report: dict[str, str] | None = None,  # is filled with the last test's results
-) -> tuple[int, float]:
-    """Run `fit`. Returns the steps done in all, and this run's samples per second."""
-    run = Run(model, dataset, job, device, args, test_set, report)
-    try:
-        fit(run)
-        run._end_left_step()
-    finally:
-        run._close()
-    return run.step, (run.step - run._resumed_at) * args.batch_size / run._progress.seconds
-
-
-class Stop(Exception):
-    """Ends the run with a message. Raise it on every rank, or inside `together`."""
-
-
-@contextmanager
-def together() -> Iterator[None]:
-    """Wait for every rank to finish the block. If one raised Stop, all do."""
-    stop = None
-    try:
-        yield
-    except Stop as error:
-        stop = error
-    for stop_of_a_rank in filter(None, gather(stop)):
-        raise stop_of_a_rank
-
-
-def _agree_on_recipe(dataset: Any, test_set: Any, args: argparse.Namespace) -> dict[str, Any]:
-    """A checkpoint's `recipe` is what a resume must have in common with the run that saved it."""
-    if isinstance(dataset, IterableDataset) or isinstance(test_set, IterableDataset):
-        raise Stop("an IterableDataset can't be split or resumed. Give a map-style Dataset.")
-    samples = len(dataset)
-    recipe = {"dataset": name_of(dataset), "samples": samples}
-    recipe |= {key: getattr(args, key) for key in ("seed", "batch_size", "epochs", "lr")}
-    saving = args.checkpoint_every if args.checkpoint else None
-    first, *others = gather({"test_samples": len(test_set), "checkpoint_every": saving} | recipe)
-    for (rank, theirs), key in itertools.product(enumerate(others, 1), first):
-        if theirs[key] != first[key]:
-            both = f"{key}={first[key]} on rank 0, but {key}={theirs[key]} on rank {rank}"
-            raise Stop(f"the ranks disagree: {both}. Give all the same flags and data.")
-    if args.batch_size > samples:
-        raise Stop(f"--batch-size {args.batch_size} is more than the {samples} training samples.")
-    return recipe
-
-
-def _prepare_model(model: nn.Module, args: argparse.Namespace) -> None:
-    """Load --init-from and set the modes before the loop can copy the model, as for an EMA."""
-    will_resume = args.checkpoint and os.path.exists(args.checkpoint)
-    with together():
-        if (path := getattr(args, "init_from", None)) and not will_resume:
-            try:
-                saved = torch.load(path, map_location="cpu", weights_only=True)
-                model.load_state_dict(saved["model"] if "recipe" in saved else saved)
-            except Exception as error:
-                raise Stop(f"cannot use --init-from {path} ({error}).") from None
-    frozen = [name for name, module in model.named_modules() if not module.training]
-    if len(frozen) == len(list(model.modules())):  # pretrained models often arrive so
-        model.train()
-    elif frozen:
-        which = f"{len(frozen)} module(s), from {frozen[0] or 'the model itself'} on"
-        _warn_once(f"{which}, stay in eval mode. If not on purpose, call train() in build_model.")
-    # torch.compile sets this variable while its threads start g++. Adding one then can move the
-    # environment in memory, and g++ fails to start with "Bad address". So add it first.
-    os.environ.setdefault("_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "")
-
-
-@cache
-def _warn_once(text: str) -> None:
-    if dist.get_rank() == 0:
-        warn(text)
-
-
-class _Sigterm:
-    """A rank only takes note of the signal, so that all can stop at the same step."""
-
-    came_here = False
-    is_agreed = False  # it came to some rank, and all ranks know
-
-    def catch(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "came_here", True))
-        with suppress(AttributeError):  # a forked helper would inherit that handler
-            os.register_at_fork(
-                after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            )
-
-    def agree(self) -> None:
-        self.is_agreed = any(gather(self.came_here))
-
-    def release(self) -> None:
-        # Slurm sends SIGTERM twice, and the second must not end us before we have said why we stop.
-        if not self.came_here:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    left_with: tuple[str, str] | None = None  # the fingerprints at a `break` or `return`
 
 
 @dataclass
-class _Progress:
-    """The bar, the clock for --timeout, and the time spent on steps."""
+class _Restartable:
+    """Unlike a generator, this ends at a `break` even while `bar = tqdm(steps)` holds it."""
 
-    timeout: float
-    bar: tqdm = field(default_factory=lambda: tqdm(disable=True))
-    noted_at: float = 0
-    seconds: float = 1e-9
-    counting_since: float | None = None
+    start: Callable[[], Iterator[int]]
 
-    def open(self, steps: range, job: Job) -> None:
-        self.bar.close()
-        hide = job.rank > 0 or None  # None: show the bar only in a terminal
-        self.bar = tqdm(total=steps.stop, initial=steps.start, disable=hide, leave=False)
-
-    def close(self) -> None:
-        self.bar.close()
-        faulthandler.cancel_dump_traceback_later()
-
-    def note(self, step: int) -> None:
-        """A rank that doesn't call this for --timeout prints its stack."""
-        if time.time() > self.noted_at + 0.25:  # restarting that clock takes 0.3 ms
-            self.noted_at = time.time()
-            faulthandler.dump_traceback_later(self.timeout, file=2)
-            self.bar.update(step - self.bar.n)
-
-    def count_time(self, from_now_on: bool) -> None:
-        now = time.monotonic()
-        if self.counting_since is not None:
-            self.seconds += now - self.counting_since
-        self.counting_since = now if from_now_on else None
-
-    @contextmanager
-    def aside(self, device: torch.device) -> Iterator[None]:
-        """For work that must neither count as a step's time nor change its noise."""
-        was_counting = self.counting_since is not None
-        self.count_time(False)
-        python_state = random.getstate()
-        numpy_state = np.random.get_state()
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        self.count_time(was_counting)
-
-
-# ---- Gradients and losses ------------------------------------------------------------------------
+    def __iter__(self) -> Iterator[int]:
+        return self.start()
 
 
 class _ModelWithLoss(nn.Module):
@@ -627,103 +629,130 @@ class _ModelWithLoss(nn.Module):
         self.bf16 = run.args.bf16
 
     def forward(self, batch: Any) -> Tensor:
-        with torch.autocast(self.device_type, torch.bfloat16, enabled=self.bf16):
-            loss = compute_metrics(self.model, batch)["loss"]
+        with torch.autocast(self.device_type, torch.bfloat16) if self.bf16 else nullcontext():
+            loss = _metrics_of(self.model, batch)["loss"]
         if not loss.requires_grad and loss.numel() == 0:
-            # A batch with no items. The other ranks would wait for ever for our gradients, so
-            # return an empty loss that depends on every trained parameter.
-            return torch.cat([p.flatten()[:0] for p in self.parameters() if p.requires_grad])
+            return _EmptyLoss(self.model)(batch)  # the other ranks are waiting for our gradients
         return loss
 
 
-def _accumulate_gradients(ddp: DistributedDataParallel, run: Run) -> Tensor:
-    step = run._step_under_way()
-    if "warm_weights" not in vars(ddp):
-        with run._progress.aside(run.device):
-            _warm_up(ddp, _first_batch(run))
-    weights = vars(ddp)["warm_weights"]  # ddp.zero_grad() would walk the model at every step
-    for weight in weights:
-        weight.grad = None
-    batch_size, ranks = run.args.batch_size, run.job.world_size
-    loss_sum: Any = 0
-    items = 0
-    for part, batch in zip(step.parts, run.micro_batches(), strict=True):
-        is_last = part is step.parts[-1]
-        with nullcontext() if is_last else ddp.no_sync():  # exchange gradients only once
-            loss, count = _sum_and_count(ddp(batch), len(part))
-            loss_sum += loss.detach()
-            items += count
-            if is_last:
-                # Tell every rank our sums, in the background. A CPU tensor waits for no GPU, and on
-                # gloo, all-to-all takes fewer rounds than all-reduce.
-                mine = [items, run._sigterm.came_here, loss_sum.item() if loss_sum.is_cpu else 0]
-                for_each_rank = torch.tensor([mine] * ranks, dtype=torch.float64)
-                by_rank = torch.empty_like(for_each_rank)
-                exchange: Any = dist.all_to_all_single(by_rank, for_each_rank, async_op=True)
-            # Every item must weigh the same, so scale the sum, and undo DDP's averaging.
-            loss = loss * (ranks / batch_size)
-            (loss if step.scaler is None else step.scaler.scale(loss)).backward()
-    exchange.wait()
-    items, sigterms, cpu_loss = by_rank.sum(0).tolist()
-    if loss_sum.is_cpu:
-        loss_sum.fill_(cpu_loss)
-    else:
-        dist.all_reduce(loss_sum)  # only queued, so this waits for no GPU
-    if items not in (0, batch_size):  # tokens or pixels: divide by their number
-        for weight in weights:
-            if weight.grad is not None:
-                weight.grad *= batch_size / items
-    run._sigterm.is_agreed = sigterms > 0
-    step.loss = loss_sum / max(items, 1)
-    run._losses.add(loss_sum, int(items))
-    return step.loss.clone()
+class _EmptyLoss(nn.Module):
+    """A loss with no items, which gives every trained parameter a gradient of zero."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, _: object) -> Tensor:
+        tables = [x for x in self.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
+        sparse = {table.weight for table in tables if table.sparse}  # DDP takes no dense gradient
+        nothing = []
+        for weight in self.parameters():
+            if weight in sparse:
+                weight = F.embedding(weight.new_zeros(1, dtype=torch.long), weight, sparse=True)
+            if weight.requires_grad:
+                nothing.append(weight.unsqueeze(0)[:0].flatten().real.float())
+        return torch.cat(nothing)
 
 
-def _sum_and_count(values: Tensor, samples: int) -> tuple[Tensor, int]:
-    if values.ndim == 0:
-        values = values.expand(samples)
-    return values.sum(dtype=torch.float64), values.numel()
+def _metrics_of(model: nn.Module, batch: Any) -> dict[str, Tensor]:
+    metrics = compute_metrics(model, batch)
+    for key, values in metrics.items():
+        if isinstance(values, int | float) or getattr(values, "ndim", None) == 0:
+            raise Stop(
+                f"{key!r} is a scalar, and a mean of means is wrong. Give a value for each item:"
+                ' use reduction="none", or .expand(n), where n is the number of tokens or items'
+                " that were averaged, which need not be the batch's size."
+            )
+        if not isinstance(values, Tensor):
+            raise Stop(f"{key!r} is {type(values)}. Give tensors only: for text, its ids.")
+    return metrics
 
 
-def _warm_up(ddp: DistributedDataParallel, batch: Any) -> None:
-    """DDP's first backward pass has other rounding errors. Spend it, or a resume is not exact."""
-    before = {(name, buffer.shape): buffer.clone() for name, buffer in ddp.named_buffers()}
-    ddp(batch).sum().backward()
-    for name, buffer in ddp.named_buffers():  # one that has grown is a cache, and stays as it is
-        buffer.copy_(before.get((name, buffer.shape), buffer))
-    vars(ddp)["warm_weights"] = list(ddp.parameters())
+def _start_adding_up(*numbers: float) -> Callable[[], list]:
+    """A CPU tensor waits for no GPU, and on gloo, all-to-all takes fewer rounds than all-reduce."""
+    for_each_rank = torch.tensor([numbers] * dist.get_world_size(), dtype=torch.float64)
+    by_rank = torch.empty_like(for_each_rank)
+    exchange: Any = dist.all_to_all_single(by_rank, for_each_rank, async_op=True)
+
+    def wait() -> list:
+        exchange.wait()
+        return by_rank.sum(0).tolist()
+
+    return wait
 
 
 @dataclass
 class _Losses:
-    """This epoch's sums. They stay on the device, since reading one waits for it."""
+    """This epoch's finite losses. The sums stay on the device, since reading one waits for it."""
 
     after: int  # they lack the steps up to this one
-    total: Any = 0  # of the losses that are finite
+    total: Any = 0
     items: Any = 0
-    trained_on: Any = 0  # of the losses that an optimizer has used since the last check
 
     def add(self, total: Tensor, items: int) -> None:
         self.total += total.nan_to_num(0, 0, 0)
         self.items += total.isfinite() * items
 
-    def are_finite_with(self, model: nn.Module) -> bool:
-        norm = nn.utils.get_total_norm([p for p in model.parameters() if p.requires_grad])
+
+class _Health:
+    """What must hold before a checkpoint is replaced, or a run is called done."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        # A mask or a running minimum may begin as infinite.
+        self.buffers = [name for name, x in _saved_buffers(model).items() if _is_finite(x)]
+        self.trained_on: Any = 0  # the sum of the losses that an optimizer has used
+        self.scaler: Any = None
+        self.overflows = 0  # how many of the last steps it has skipped
+
+    def watch(self, scaler: Any, step: int) -> None:
+        if scaler is not self.scaler:
+            self.scaler, self.scale, self.scale_at = scaler, scaler.get_scale(), step
+
+    def is_finite(self) -> bool:
+        buffers = _saved_buffers(self.model)
+        tensors = [weight for weight in self.model.parameters() if weight.requires_grad]
+        tensors += [buffers[name] for name in self.buffers if name in buffers]
         trained_on, self.trained_on = self.trained_on, 0
-        return math.isfinite(trained_on) and math.isfinite(norm)
+        return math.isfinite(trained_on) and all(map(_is_finite, tensors))
+
+    def check(self, step: int) -> None:
+        trained = [x.detach().flatten() for x in _plain_weights(self.model) if x.requires_grad]
+        some = [x[:: len(x) // 100 + 1].cpu() for x in trained]
+        some = [x.to(torch.promote_types(x.dtype, torch.float32)).numpy() for x in some]
+        theirs = [some]
+        dist.broadcast_object_list(theirs, device=torch.device("cpu"))
+        # Unlike CPUs may round an optimizer's step differently, so allow for that.
+        has_drifted = len(some) != len(theirs[0]) or any(
+            abs(ours - first).sum() > abs(first).sum() * max(3e-4, torch.finfo(weight.dtype).eps)
+            for weight, ours, first in zip(trained, some, theirs[0], strict=True)
+        )
+        diverged, has_drifted = _start_adding_up(not self.is_finite(), has_drifted)()
+        if diverged:
+            what = "the loss, weights or buffers are not finite"
+            raise Stop(f"{what} at step {step}. Check --lr and the data. If fp16, try --bf16.")
+        if has_drifted:
+            raise Stop(
+                f"the ranks' weights differ at step {step}. After unfreezing, wrap in DDP again."
+                " If you add noise to the weights, draw the same on every rank."
+            )
+        if self.scaler and step > self.scale_at:
+            steps, scale = step - self.scale_at, self.scaler.get_scale()
+            skipped_all = scale <= 1.01 * self.scale * self.scaler.get_backoff_factor() ** steps
+            self.overflows = self.overflows + steps if skipped_all else 0
+            self.scale, self.scale_at = scale, step
+            self.check_overflows(limit=50)
+
+    def check_overflows(self, limit: int) -> None:
+        if self.overflows >= limit > 0:
+            what = f"the last {self.overflows} steps all overflowed, and trained nothing"
+            raise Stop(f"{what}. Scale the data down, lower init_scale, or use --bf16 for fp16.")
 
 
-def _check_weights(model: nn.Module, losses: _Losses, step: int) -> None:
-    trained = [p.detach().flatten() for p in _plain_weights(model) if p.requires_grad]
-    some = [
-        x[:: len(x) // 100 + 1] for x in trained
-    ]  # not a sum, whose rounding depends on the GPU
-    by_rank = gather((losses.are_finite_with(model), _digest(some)))
-    if not all(is_finite for is_finite, _ in by_rank):
-        raise Stop(f"the loss or weights are not finite at step {step}. Check --lr and the data.")
-    if len(set(by_rank)) > 1:
-        advice = "wrap in DDP again, under `if epoch >= N` while they are still frozen"
-        _warn_once(f"the ranks' weights differ. If you unfreeze some, {advice}.")
+def _is_finite(tensor: Tensor) -> bool:
+    is_readable = tensor.layout == torch.strided and tensor.element_size() > 1
+    return not is_readable or bool(tensor.isfinite().all())
 
 
 def _plain_weights(model: nn.Module) -> list[Tensor]:
@@ -731,92 +760,79 @@ def _plain_weights(model: nn.Module) -> list[Tensor]:
     return [p for p in model.parameters() if type(p) is nn.Parameter and p.element_size() > 1]
 
 
-def _digest(tensors: Any) -> bytes:
-    digest = hashlib.sha256()
-
-    def add(tensor: Tensor) -> Tensor:
-        values = tensor.to_dense().flatten().clone(memory_format=torch.contiguous_format)
-        digest.update(values.view(torch.uint8).numpy(force=True).data)
-        return tensor
-
-    _map(add, tensors)
-    return digest.digest()
-
-
-# ---- Testing -------------------------------------------------------------------------------------
-
-
-@torch.no_grad()
-def _test(
-    model: nn.Module,
-    dataset: Any,
-    job: Job,
-    device: torch.device,
-    args: argparse.Namespace,
-    keep: Container[str] = (),
-    keep_going: Callable[[], bool] = lambda: True,
-) -> dict[str, Any]:
-    """This runs the bare model: DDP would wait for ranks that are done."""
+def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The others are caches, which may differ in size between the ranks."""
     saved = model.state_dict()
-    for name, buffer in model.named_buffers():
-        if name in saved:  # BatchNorm's statistics differ by rank, and rank 0's are saved
-            dense = buffer.contiguous()  # NCCL takes no other
-            dist.broadcast(dense, 0)
-            buffer.copy_(dense)
-    size = math.ceil(args.batch_size / job.world_size)
-    size = min(size, *gather(getattr(args, "micro_batch_size", None) or size))
-    samples = range(len(dataset))
-    mine = samples[::size][job.rank :: job.world_size]  # DistributedSampler would add duplicates
-    parts = [list(samples[first : first + size]) for first in mine]
-    modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
-    model.eval()
-    found = []  # of plain tuples: under cProfile, a class of this file can't be pickled
-    with together():
-        for part, batch in zip(parts, load(dataset, parts, device, args.workers), strict=True):
-            for key, values in compute_metrics(model, _move(batch, device)).items():
-                if not isinstance(values, Tensor):
-                    raise Stop(f"{key!r} is {type(values)}. Give tensors only: for text, its ids.")
-                total, items = _sum_and_count(values, len(part))
-                result = values.to("cpu", copy=True) if key in keep else (total.item(), items)
-                found.append((part[0], key, result))
-            if not keep_going():
-                break
-    for module, training in modes:  # parents come first, so each child has the last word
-        module.train(training)
-
-    by_key: dict[str, list] = {}
-    for _, key, result in sorted(itertools.chain(*gather(found)), key=lambda entry: entry[0]):
-        by_key.setdefault(key, []).append(result)
-    return {key: _combine(key, results) for key, results in by_key.items()}
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
 
-def _combine(key: str, results: list) -> Tensor | float:
-    if not torch.is_tensor(results[0]):
-        total, items = map(sum, zip(*results, strict=True))
-        return total / items if items else math.nan
-    try:
-        return torch.cat(results)
-    except RuntimeError as error:
-        allowed = "a row for each item, of one shape in all batches, and no scalars"
-        raise Stop(f"cannot keep {key!r} ({error}). `keep` takes {allowed}.") from None
+class _Sigterm:
+    """A rank only takes note of the signal, so that all can stop at the same step."""
+
+    came_here = False
+    is_agreed = False  # it came to some rank, and all ranks know
+
+    def catch(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "came_here", True))
+
+    def agree(self) -> None:
+        self.is_agreed = any(gather(self.came_here))
+
+    def release(self) -> None:
+        # Slurm sends SIGTERM twice, and the second must not end us before we have said why we stop.
+        if not self.came_here:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def evaluate(
-    model: nn.Module, dataset: Any, job: Job, device: torch.device, args: argparse.Namespace
-) -> tuple[int, int]:
-    """For programs that import this script: the samples that were right, and those seen."""
-    accuracy = _test(model, dataset, job, device, args).get("accuracy", 0)
-    return round(accuracy * len(dataset)), len(dataset)
+class _Progress:
+    """The bar, the clock for --timeout, and the time spent on steps."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.bar: tqdm = tqdm(disable=True)
+        self.noted_at = 0.0
+        self.steps = 0
+        self.seconds = 1e-9
+        self.is_timing = False
+
+    def open(self, step: int, total: int, job: Job) -> None:
+        if self.bar.disable:
+            hide = job.rank > 0 or None  # None: show the bar only in a terminal
+            self.bar = tqdm(total=total, initial=step, disable=hide, leave=False)
+
+    def close(self) -> None:
+        self.bar.close()
+        faulthandler.cancel_dump_traceback_later()
+
+    def note(self, step: int) -> None:
+        """A rank that doesn't call this for --timeout prints its stack."""
+        if time.time() > self.noted_at + 0.25:  # restarting that clock takes 0.3 ms
+            self.noted_at = time.time()
+            faulthandler.dump_traceback_later(self.timeout, file=2)
+            self.bar.update(step - self.bar.n)
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        self.is_timing = True
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.is_timing = False
+            self.seconds += time.monotonic() - began
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        if self.is_timing:
+            self.seconds -= time.monotonic() - began
 
 
-# ---- Loading data --------------------------------------------------------------------------------
+# ==== 4. Data and noise ===========================================================================
 
 
-class _NoMnist(Stop):
-    """The demo raises this to make all ranks load anew, with --dataset synthetic."""
-
-
-def load_in_turn(job: Job, args: argparse.Namespace) -> tuple[Any, Any]:
+def _load_in_turn(job: Job, args: argparse.Namespace) -> tuple[Any, Any]:
     """Rank 0, then one rank of each other node, then the rest: one download for each folder."""
     # Go by host and folder, since some launchers make every local rank 0.
     places = gather((socket.gethostname(), args.data_dir.resolve()))
@@ -826,67 +842,142 @@ def load_in_turn(job: Job, args: argparse.Namespace) -> tuple[Any, Any]:
         for turn in range(3):
             with together():
                 if turn == my_turn:
-                    seed_everything(torch.device("cpu"), args.seed)  # so random splits agree
-                    datasets = load_datasets(args)
-        return datasets
-    except _NoMnist as error:
+                    _seed_noise(_first_seed(args.seed))  # so that random splits agree
+                    train_set, test_set = load_datasets(args)
+    except _Offline as error:
         _warn_once(f"{error} Training on synthetic digits instead: the accuracy is not MNIST's.")
         args.dataset = "synthetic"
-        return load_in_turn(job, args)
+        return _load_in_turn(job, args)
+    if isinstance(train_set, IterableDataset) or isinstance(test_set, IterableDataset):
+        raise Stop("an IterableDataset can't be split or resumed. Give a map-style Dataset.")
+    return train_set, test_set
 
 
-def name_of(dataset: Any) -> str:
-    return getattr(dataset, "reported_as", type(dataset).__name__)
-
-
-def _load_steps(
-    dataset: Any, steps: range, job: Job, device: torch.device, args: argparse.Namespace
-) -> Iterator[_Step]:
-    splits = (_split(shard, args) for shard in shards(len(dataset), steps, job, args))
-    for_loader, for_steps = itertools.tee(enumerate(splits, steps.start + 1))
-    indices: Iterable = (part for _, parts in for_loader for part in parts)
-    if args.workers:  # without them, a batch draws from its step's noise
-        dataset = _Seeding(dataset, key=(args.seed, job.rank))
-        indices = ((step, i, part) for step, parts in for_loader for i, part in enumerate(parts))
-    batches = load(dataset, indices, device, args.workers)
-    return (_Step(step, parts, itertools.islice(batches, len(parts))) for step, parts in for_steps)
-
-
-@dataclass
-class _Seeding:
-    """In a loader worker, this seeds each batch, so that it is alike whichever worker reads it."""
-
-    dataset: Any
-    key: Iterable[int]
-
-    def __getitems__(self, batch: tuple) -> Any:
-        *position, indices = batch
-        seed_everything(torch.device("cpu"), *self.key, *position, 3)  # 3: unlike a step's noise
-        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # for code that looks there
-        read_all = getattr(self.dataset, "__getitems__", None)
-        return read_all(indices) if read_all else [self.dataset[index] for index in indices]
-
-
-def _first_batch(run: Run) -> Any:
-    """One micro-batch, which every rank reads under the same seed. Warns if their copies differ."""
-    args = run.args
-    seed_everything(run.device, args.seed)
-    shard = next(shards(len(run._dataset), range(1), run.job._replace(rank=0), args))
-    part = _split(shard, args)[0]
-    # Let --workers read it. If the data set opened a file in this process, the loader workers that
-    # are forked later would share its position in that file, and read each other's samples.
-    (batch,) = load(run._dataset, [part], run.device, args.workers)
-    digests = {theirs for read, theirs in gather((part, _digest(batch))) if read == part}
-    if len(digests) > 1:
-        cause = "a set or a folder listing that load_datasets has not sorted"
-        _warn_once(f"the ranks read different samples for one index. Look for {cause}.")
-    return _move(batch, run.device)
+class _Offline(Stop):
+    """The demo raises this to make all ranks load anew, with --dataset synthetic."""
 
 
 def _split(indices: list[int], args: argparse.Namespace) -> list[list[int]]:
     """Even parts of at most --micro-batch-size."""
-    parts = math.ceil(len(indices) / (getattr(args, "micro_batch_size", None) or args.batch_size))
+    parts = math.ceil(len(indices) / (args.micro_batch_size or args.batch_size))
     return [indices[part::parts] for part in range(parts)]
+
+
+def _numbered(key: object, parts: list[list[int]]) -> list[tuple[Any, list[int]]]:
+    return [((key, number), part) for number, part in enumerate(parts)]
+
+
+def _load(dataset: Any, work: Iterable, workers: int, pin: bool = False, join: Any = None) -> Any:
+    """A batch for each (key, indices). Its noise depends on the key, and not on who reads it."""
+    reader = _Reader(dataset, join or collate, pin)
+    yield from DataLoader(
+        reader,
+        batch_size=None,
+        sampler=work,
+        collate_fn=lambda batch: batch,
+        num_workers=workers,
+        pin_memory=pin,
+        worker_init_fn=reader.start_worker,
+        # Forked workers see the data set as it is now, and cope with lambdas in transforms.
+        multiprocessing_context="fork" if workers else None,
+        generator=torch.Generator().manual_seed(dist.get_rank()),  # or it draws a step's noise
+    )
+
+
+class _Reader(Dataset):
+    def __init__(self, dataset: Any, join: Callable, pin: bool) -> None:
+        self.dataset = dataset
+        self.join = join
+        self.pin = pin
+        self.seeders = _find_generators([dataset, join], seen={})
+
+    def __getitem__(self, task: tuple[Any, list[int]]) -> Any:
+        key, indices = task
+        with _keeping_noise():
+            _seed_noise(_seed_for(key))
+            for number, seed in enumerate(self.seeders):
+                seed(_seed_for(key, number))
+            read_all = getattr(self.dataset, "__getitems__", None)
+            batch = self.join(read_all(indices) if read_all else [self.dataset[i] for i in indices])
+        return _map(_pinnable, batch) if self.pin else batch
+
+    def start_worker(self, _: int) -> None:
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # for code that looks there
+        # Slurm sends SIGTERM to workers too, and their death would abort the save. Unlike a signal
+        # that is blocked or ignored, a handler doesn't pass to the programs that a worker starts.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _pinnable(tensor: Tensor) -> Tensor:
+    is_expanded = tensor.layout == torch.strided and 0 in tensor.stride()
+    return tensor.clone() if is_expanded else tensor
+
+
+def _find_generators(holder: Any, seen: dict, depth: int = 0) -> list[Callable[[int], Any]]:
+    """A function that seeds each random generator which `holder`, or your code in it, can reach."""
+    if id(holder) in seen or depth > 40 or isinstance(holder, types.ModuleType | Tensor | Run):
+        return []
+    seen[id(holder)] = holder
+    if isinstance(holder, random.Random | np.random.RandomState):
+        return [holder.seed]
+    if isinstance(holder, torch.Generator):
+        return [holder.manual_seed]
+    if isinstance(holder, np.random.Generator):
+        bits = holder.bit_generator
+        return [lambda seed: setattr(bits, "state", type(bits)(seed).state)]
+    if not isinstance(holder, type | types.FunctionType):
+        parts = [type(holder), *gc.get_referents(holder)]
+    elif not _is_yours(_file_of(holder)):
+        return []
+    elif isinstance(holder, type):
+        parts = [*vars(holder).values(), *holder.__bases__]
+    else:
+        named = [holder.__globals__.get(name) for name in _names_in(holder.__code__)]
+        parts = [holder.__closure__, holder.__defaults__, *named]
+
+    def search(parts: list) -> list:
+        return [seed for part in parts for seed in _find_generators(part, seen, depth + 1)]
+
+    # A million samples are searched in full only if one of a few has a generator.
+    found = search(parts[:: len(parts) // 10] if len(parts) > 200 else parts)
+    return found + search(parts) if found else []
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = [constant for constant in code.co_consts if inspect.iscode(constant)]
+    return [*code.co_names, *itertools.chain(*map(_names_in, inner))]
+
+
+def _first_seed(seed: int) -> int:
+    return np.random.SeedSequence([seed]).generate_state(1).item()
+
+
+def _seed_for(*key: object) -> int:
+    return int.from_bytes(hashlib.blake2s(repr(key).encode(), digest_size=4).digest())
+
+
+def _seed_noise(seed: int, device: torch.device | None = None) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed is too slow for every step
+    if device and device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def _keeping_noise(device: torch.device | None = None) -> Iterator[None]:
+    """What the block draws doesn't change what is drawn after it."""
+    generators = [torch.default_generator]
+    if device and device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_states = [generator.get_state() for generator in generators]
+    yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    for generator, state in zip(generators, torch_states, strict=True):
+        generator.set_state(state)
 
 
 def _move(batch: Any, device: torch.device) -> Any:
@@ -920,242 +1011,607 @@ def _map(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> A
     return nest
 
 
-def load(dataset: Any, indices: Iterable, device: torch.device, workers: int) -> Iterator[Any]:
-    if workers and isinstance(indices, list):  # as for run.test. The steps bring keys of their own
-        dataset = _Seeding(dataset, key=torch.randint(2**31, [1]).tolist())
-        indices = list(enumerate(indices))
-    linux = sys.platform == "linux"
-    pin = device.type == "cuda"
-    loader = DataLoader(
-        dataset,
-        batch_sampler=indices,
-        num_workers=workers,
-        pin_memory=pin,
-        collate_fn=_collate_for_pinning if pin else collate,
-        worker_init_fn=shield_loader if linux else None,
-        # Forked workers cope with lambdas in transforms, and loaders don't touch CUDA.
-        multiprocessing_context="fork" if workers and linux else None,
-    )
-    return iter(loader)
+def _leaves(nest: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """All that is in nested tuples, lists and dicts, each with the path to it."""
+    if isinstance(nest, Mapping | tuple | list):
+        for key, value in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
+            yield from _leaves(value, f"{path}/{key}")
+    else:
+        yield path, nest
 
 
-def _collate_for_pinning(samples: Any) -> Any:
-    """An expanded tensor, which has a stride of 0, can't be pinned."""
-    batch = collate(samples)
-    return _map(lambda x: x.clone() if x.layout == torch.strided and 0 in x.stride() else x, batch)
-
-
-def shield_loader(_: int) -> None:
-    """A loader worker obeys only its parent's SIGTERM. Dying of Slurm's would abort the save."""
-    rank_pid = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == rank_pid:
-            received = signal.sigtimedwait([signal.SIGTERM], 1)
-            if received and received.si_pid == rank_pid:
-                break
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def seed_everything(device: torch.device, *key: int) -> None:
-    seed = np.random.SeedSequence(key).generate_state(1).item()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed is too slow for every step
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-
-
-# ---- Checkpoints ---------------------------------------------------------------------------------
+# ==== 5. Checkpoints: what may a rerun resume? ====================================================
+# A run's `recipe` is a dict of all that decides its result. The ranks must agree on it, and a
+# resume with its checkpoint. Only keys that both sides have are compared.
 
 CHECKPOINT_FORMAT = 1
 
 
-@dataclass
 class _Checkpoint:
-    """What goes into --checkpoint, and when."""
+    def __init__(self, recipe: dict[str, Any], args: argparse.Namespace, held: ExitStack) -> None:
+        self.recipe = recipe
+        self.args = args
+        self.held = held  # until the run ends
+        self.given: dict[str, Any] = {}  # to run.resume. The optimizer is under ""
+        self.settled_at = 0  # the last step that was saved, or that the loop has left
+        self.is_after_break = False
 
-    recipe: dict[str, Any]
-    job: Job
-    args: argparse.Namespace
-    optimizer: torch.optim.Optimizer | None = None
-    others: dict[str, Any] = field(default_factory=dict)  # what run.resume was given by name
-    settings: str = ""  # the optimizer's, when the first run began
-    settled_at: int = 0  # the last step that was saved, or that the loop has left
-
-    def load(self, model: nn.Module, optimizer: Optimizer, others: dict) -> tuple[int, dict]:
-        """Returns the steps done, and the checkpoint's extras."""
-        if self.optimizer is not None:
+    def load(self, model: nn.Module, optimizer: Any, others: dict, state: dict, total: int) -> dict:
+        """Returns the checkpoint's step and extras, if there is one."""
+        if self.given:
             raise Stop("call run.resume only once, and name a second optimizer: other=other.")
-        for name, other in others.items():
+        self.given = {"": optimizer} | others
+        for name, other in self.given.items():
             if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
                 raise Stop(f"{name} needs state_dict and load_state_dict. Or put it in run.state.")
-        self.optimizer = optimizer
-        self.others = others
-        settings = " ".join(repr(optimizer).split())
-        extras: dict[str, Any] = {}
-        if path := self.args.checkpoint:
-            self.settled_at = resume(model, optimizer, self.recipe, self.job, path, extras)
-        self.settings = extras.get("settings", settings)
-        if (old := self.settings) != settings:
-            _warn_once(f"{path} was made with {old}. Of {settings}, only lr takes effect.")
-        saved = extras.get("others", {})
-        for name, other in others.items():
+        if not (path := self.args.checkpoint):
+            return {}
+        self.recipe |= _recipe_of_optimizers(model, self.given)
+        with together():
+            if dist.get_rank() == 0:
+                self.held.enter_context(_only_job_on(path))
+        with together():
+            saved, checksums = _read_checkpoint(path) if path.exists() else ({}, None)
+        if any(theirs != checksums for theirs in gather(checksums)):
+            advice = "Use a shared folder, or copy rank 0's to all."
+            raise Stop(f"the ranks see different checkpoints at {path}. {advice}")
+        if not saved:
+            return {}
+
+        extras = saved.setdefault("extras", {})
+        by_rank = extras.get("ranks") or [extras] * dist.get_world_size()
+        with together():
+            changes = _differences(saved["recipe"], self.recipe, "in the checkpoint", "now")
+            if len(by_rank) != dist.get_world_size():
+                changes["ranks"] = f"each of {len(by_rank)} ranks saved a state of its own"
+                by_rank = [extras] * dist.get_world_size()
+            if saved["step"] > total:
+                changes["the length"] = f"it has done {saved['step']} steps, of now {total}"
+            self._refuse(changes, loaded=others.keys() & extras.get("others", {}).keys())
+            mine = by_rank[dist.get_rank()]
             try:
-                if name in saved:
-                    other.load_state_dict(saved[name])
-                elif self.settled_at:
-                    _warn_once(f"{path} has no {name}, which therefore starts anew.")
-            except Exception as error:
-                raise Stop(f"cannot resume {name} from {path} ({error!r}).") from None
-        for name in saved.keys() - others.keys():
-            _warn_once(f"run.resume was not given the {name} of {path}, so the next save drops it.")
-        return self.settled_at, extras
-
-    def save(self, model: nn.Module, step: int, state: dict, losses: _Losses) -> None:
-        if self.args.checkpoint and self.optimizer is not None:
-            others = {name: other.state_dict() for name, other in self.others.items()}
-            sums = {"loss": losses.total, "items": losses.items, "steps": step - losses.after}
-            extras = dict(state=state, sums=sums, settings=self.settings, others=others)
-            save(model, self.optimizer, self.recipe, step, self.job, self.args.checkpoint, extras)
-        self.settled_at = step
-
-    def save_left_step(self, model: nn.Module, left: _Step, state: dict, losses: _Losses) -> None:
-        """The loop may have been left because it diverged, or to swap, merge or cast weights."""
-        now = [weight.detach().sum() for weight in _plain_weights(model)]
-        has_changed = _digest(left.sums_when_left or now) != _digest(now)
-        mine = left.is_done, has_changed, not losses.are_finite_with(model)
-        by_rank = gather(mine) if self.args.checkpoint else [mine]
-        is_done, has_changed, has_diverged = map(any, zip(*by_rank, strict=True))
-        step = left.number if is_done else left.number - 1
-        is_new = step > self.settled_at  # saved again, it could hold an epoch's last lines too
-        if has_diverged:
-            _warn_once(f"the loss or weights are not finite at step {step}, which is not saved.")
-        elif has_changed and is_new and self.args.checkpoint:
-            _warn_once(f"step {step} is not saved: the weights changed after the loop was left.")
-        elif not has_changed and (is_done or is_new):
-            self.save(model, step, state, losses)
-        self.settled_at = left.number
-
-
-def resume(
-    model: nn.Module, optimizer: Optimizer, recipe: dict, job: Job, path: Path, extras: Any = None
-) -> int:
-    """Load the checkpoint if there is one, and return the steps done. Fills the dict `extras`."""
-    step = 0
-    checksums = None
-    advice = "Move it away, or give another --checkpoint."
-    with together():
-        if os.path.exists(path):
-            try:
-                with zipfile.ZipFile(path) as archive:
-                    if member := archive.testzip():  # torch.load doesn't check the sums
-                        raise ValueError(f"{member} is corrupt")
-                    checksums = [entry.CRC for entry in archive.infolist()]
-                saved = torch.load(path, map_location="cpu", weights_only=True)
-                if saved["format"] != CHECKPOINT_FORMAT:
-                    raise ValueError(f"it has format {saved['format']}, not {CHECKPOINT_FORMAT}")
-                for key, value in recipe.items():
-                    if (old := saved["recipe"][key]) != value:
-                        advice = "Giving the old value resumes it. To train on with the new one,"
-                        advice += f" give --init-from {path} and another --checkpoint."
-                        raise ValueError(f"it was made with {key}={old}, not {value}")
                 model.load_state_dict(saved["model"])
-                optimizer.load_state_dict(saved["optimizer"])
-                step = saved["step"]
-                if extras is not None:
-                    extras.update(saved.get("extras", {}))
+                for name, stored in ({"": saved["optimizer"]} | mine.get("others", {})).items():
+                    if isinstance(self.given.get(name), Optimizer):
+                        _load_optimizer(name, self.given[name], stored, changes)
+                    elif name in self.given:
+                        self.given[name].load_state_dict(stored)
             except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
-                raise Stop(f"cannot resume from {path} ({cause}). {advice}") from None
-        elif job.rank == 0:  # find out now, and not after hours, whether saving will work
-            write_file(Path(f"{os.path.realpath(path)}.probe"), b"").unlink(missing_ok=True)
-    if any(theirs != checksums for theirs in gather(checksums)):
-        advice = "Use a shared folder, or copy rank 0's to all."
-        raise Stop(f"the ranks see different checkpoints at {path}. {advice}")
-    if step and job.rank == 0:
-        emit("resume", step=step)
-    return step
+                advice = "Give another --checkpoint."
+                raise Stop(f"cannot resume from {path} ({error!r}). {advice}") from None
+        state.update(mine.get("state", {}))
+        self.settled_at = saved["step"]
+        self.is_after_break = extras.get("after_break", False)
+        if any(gather(bool(changes))):  # record them now: a finished run would never save
+            self.save(model, state, saved["step"], extras)
+        if dist.get_rank() == 0:
+            emit("resume", step=saved["step"])
+        return extras | {"step": saved["step"]}
 
+    def _refuse(self, changes: dict[str, str], loaded: set[str]) -> None:
+        path = self.args.checkpoint
+        fixed = r"samples|batch_size|the length|the (class|parameters|schedule).*"
+        if any(_is_scheduler(self.given[name]) for name in loaded):  # it keeps its old settings
+            fixed += r"|epochs|(initial_)?lr( of .*)?"
+        if stuck := [text for key, text in changes.items() if re.fullmatch(fixed, key)]:
+            advice = f"Undo that, or start anew with another --checkpoint and --init-from {path}"
+            raise Stop(f"cannot resume from {path}, even with --force: {_few(stuck)}. {advice}.")
+        if changes and not self.args.force:
+            advice = "Give another --checkpoint to start anew, or --force to go on from this one"
+            raise Stop(f"cannot resume from {path}: {_few([*changes.values()])}. {advice}.")
 
-def save(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    recipe: dict,
-    step: int,
-    job: Job,
-    path: Path,
-    extras: dict | None = None,
-) -> None:
-    with together():  # a rank that left early would make the launcher kill rank 0 while it saves
-        if job.rank == 0:
-            header = {"format": CHECKPOINT_FORMAT, "recipe": recipe, "step": step}
-            state = header | {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            state["extras"] = extras or {}
-            # A resume runs no pickled code, so it could not load NumPy's scalars.
-            state = _map(np.generic.item, state, lambda value: isinstance(value, np.generic))
-            if unsafe := _unloadable([state["optimizer"], state["extras"]]):
+    def save(self, model: nn.Module, state: dict, step: int, extras: dict) -> None:
+        self.settled_at = step
+        self.is_after_break = extras.get("after_break", False)
+        if not (path := self.args.checkpoint):
+            return
+        others = {name: other.state_dict() for name, other in self.given.items()}
+        optimizer = _without_numpy(others.pop(""))
+        mine = _without_numpy({"state": state, "others": others})
+        with together():
+            if unsafe := _unloadable([optimizer, mine]):
                 advice = "Give run.state and run.resume only tensors and plain values."
                 raise Stop(f"not saved to {path}: a resume could not load {unsafe}. {advice}")
-            if unsafe := _unloadable([state["model"], recipe]):
-                advice = "give that to torch.serialization.add_safe_globals at your script's top"
-                _warn_once(f"{path} holds {unsafe}. To resume, {advice}.")
-            with _replacing(path) as file:
-                torch.save(state, file)
+        extras = extras | mine | {"ranks": _gather_if_different(mine)}
+        with together():  # a rank that left early would make the launcher kill rank 0 as it saves
+            if dist.get_rank() == 0:
+                weights = _without_numpy(model.state_dict())
+                if unsafe := _unloadable(weights):
+                    advice = "give that to torch.serialization.add_safe_globals in your script"
+                    _warn_once(f"{path} holds {unsafe}. To resume, {advice}.")
+                saved = {"format": CHECKPOINT_FORMAT, "recipe": self.recipe, "step": step}
+                saved |= {"model": weights, "optimizer": optimizer, "extras": extras}
+                with _replacing(path) as file:
+                    torch.save(saved, file)
+
+    def forget_break(self) -> None:
+        if self.is_after_break and self.args.checkpoint and dist.get_rank() == 0:
+            saved = torch.load(self.args.checkpoint, "cpu", weights_only=True, mmap=True)
+            saved["extras"]["after_break"] = False
+            with _replacing(self.args.checkpoint) as file:
+                torch.save(saved, file)
+
+    def fingerprints(self, model: nn.Module, state: dict) -> tuple[str, str]:
+        """Of the weights, and of all else that is saved."""
+        rest = [state, *(other.state_dict() for other in self.given.values())]
+        sums = _map(lambda x: x.detach().to_dense().sum(), [_plain_weights(model), rest])
+        return _digest(sums[0]), _digest(sums[1])
+
+
+def _read_checkpoint(path: Path) -> tuple[dict, list[int]]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if member := archive.testzip():  # torch.load doesn't check the sums
+                raise ValueError(f"{member} is corrupt")
+            checksums = [entry.CRC for entry in archive.infolist()]
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        if saved["format"] != CHECKPOINT_FORMAT:
+            raise ValueError(f"it has format {saved['format']}, not {CHECKPOINT_FORMAT}")
+    except Exception as error:
+        advice = "Move it away, or give another --checkpoint."
+        raise Stop(f"cannot resume from {path} ({error!r}). {advice}") from None
+    # Older checkpoints have no recipe for the optimizer, but may have its repr.
+    extras = saved.get("extras", {})
+    saved["recipe"].setdefault("what run.resume is given", sorted(extras.get("others", {})))
+    if settings := extras.pop("settings", None):
+        kind, *groups = re.split(r" (?:\( )?Parameter Group \d+ ", settings.removesuffix(" )"))
+        saved["recipe"]["the class of the optimizer"] = kind
+        for number, group in enumerate(groups):
+            for key, value in re.findall(r"(\w+): (.*?)(?= \w+: |$)", group):
+                saved["recipe"][_setting("", number, key)] = _describe(value)
+    return saved, checksums
+
+
+def _load_optimizer(name: str, optimizer: Optimizer, saved: dict, changes: Container[str]) -> None:
+    built = [dict(group) for group in optimizer.param_groups]
+    optimizer.load_state_dict(saved)
+    for number, group in enumerate(optimizer.param_groups):
+        group |= {k: new for k, new in built[number].items() if _setting(name, number, k) in changes}
+        # load_state_dict has cast the state to its weight's dtype, which rounds float32 moments.
+        for weight, key in zip(group["params"], saved["param_groups"][number]["params"], strict=True):
+            for entry, value in saved["state"].get(key, {}).items():
+                if entry != "step" and _dtypes(value) - {weight.dtype}:
+                    optimizer.state[weight][entry] = _move(value, weight.device)
+
+
+def _dtypes(nest: Any) -> set[torch.dtype]:
+    return {leaf.dtype for _, leaf in _leaves(nest) if torch.is_tensor(leaf)}
+
+
+def _gather_if_different(mine: dict) -> list[dict]:
+    """Every rank's, or [] if all are alike. A tensor that equals rank 0's is stored only once."""
+    by_digest: dict[bytes, Tensor] = {}
+
+    def take_out(tensor: Tensor) -> _Digest:
+        by_digest[digest := _Digest(_digest(tensor).encode())] = tensor
+        return digest
+
+    if dist.get_world_size() == 1:
+        return []
+    outlines = gather(_map(take_out, mine))
+    if len(set(map(_digest, outlines))) == 1:
+        return []
+    rank_0_has = {leaf for _, leaf in _leaves(outlines[0]) if isinstance(leaf, _Digest)}
+    for theirs in gather({key: x.cpu() for key, x in by_digest.items() if key not in rank_0_has}):
+        by_digest |= theirs
+    return _map(by_digest.get, outlines, lambda leaf: isinstance(leaf, _Digest))
+
+
+class _Digest(bytes):
+    """Stands in for a tensor."""
+
+
+def _digest(nest: Any) -> str:
+    digest = hashlib.sha256()
+    for path, leaf in _leaves(nest):
+        if torch.is_tensor(leaf):
+            values = leaf.to_dense().flatten().clone(memory_format=torch.contiguous_format)
+            digest.update(values.view(torch.uint8).numpy(force=True).data)
+            leaf = leaf.dtype, leaf.shape
+        digest.update(f"{path} {_describe(leaf)}".encode(errors="backslashreplace"))
+    return digest.hexdigest()[:16]
+
+
+def _describe(value: Any) -> str:
+    """Text that is the same in every process, unlike an address or the order of a set."""
+    value = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
+    return re.sub(r" at 0x\w+", "", f"{value}")
+
+
+def _without_numpy(nest: Any) -> Any:
+    """A resume runs no pickled code, so it could not load NumPy's scalars."""
+    return _map(np.generic.item, nest, lambda value: isinstance(value, np.generic))
 
 
 def _unloadable(nest: Any) -> list[str]:
     """The classes in it that torch.load refuses with weights_only=True."""
     without_tensors = _map(lambda _: None, nest, lambda value: type(value) is Tensor)
-    torch.save(without_tensors, file := BytesIO())
+    torch.save(without_tensors, file := io.BytesIO())
     file.seek(0)
     return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
 
 
-def write_file(path: Path, data: bytes, tag: str = "") -> Path:
-    with _replacing(path, tag) as file:
+# ---- The recipe ----------------------------------------------------------------------------------
+
+
+def _differences(one: dict, other: dict, here: str, there: str) -> dict[str, str]:
+    """A phrase for each key that both recipes have, with different values."""
+    found = {}
+    for key in filter(other.__contains__, one):
+        if key.endswith(" data"):
+            places = one[key].keys() & other[key].keys()
+            if not all(_are_close(one[key][place], other[key][place]) for place in places):
+                found[key] = f"different samples for one index in {key}"
+        elif one[key] != other[key]:
+            values = f"{key} is {one[key]} {here}, but {other[key]} {there}"
+            found[key] = f"a change in {key}" if key.startswith("the ") else values
+    return found
+
+
+def _few(phrases: list[str]) -> str:
+    return "; ".join(phrases[:4]) + (f"; and {len(phrases) - 4} more" if phrases[4:] else "")
+
+
+def _agree_on_recipe(recipe: dict, datasets: tuple, args: argparse.Namespace) -> dict[str, Any]:
+    train_set, test_set = datasets
+    with together():
+        if args.batch_size > len(train_set):
+            size = f"the {len(train_set)} training samples"
+            raise Stop(f"--batch-size {args.batch_size} is more than {size}.")
+    recipe = {"dataset": _name_of(train_set), "samples": len(train_set)} | recipe
+    recipe |= {key: vars(args)[key] for key in ("seed", "batch_size", "epochs", "lr", "bf16")}
+    first = next(shards(len(train_set), range(1), Job(), args))
+    size = min(8, args.batch_size // dist.get_world_size(), args.micro_batch_size or 8)
+    recipe["the training data"] = _sketch(train_set, first[:8], args, join=lambda read: read)
+    recipe[f"a batch of {size} of the data"] = _sketch(train_set, first[:size], args, join=collate)
+
+    first = list(range(len(test_set))[:size])
+    unsaved = {"test_samples": len(test_set), "force": args.force}
+    unsaved["the test data"] = _sketch(test_set, first, args, collate) if first else {}
+    unsaved["checkpoint_every"] = args.checkpoint_every if args.checkpoint else None
+    rank_0s, *others = gather(recipe | unsaved)
+    for rank, theirs in enumerate(others, 1):
+        if found := _differences(rank_0s, theirs, "on rank 0", f"on rank {rank}"):
+            advice = "Give all the same code, flags and data, and sort a set or a folder's listing"
+            raise Stop(f"the ranks disagree: {_few([*found.values()])}. {advice}.")
+    return _without_numpy(recipe)
+
+
+def _name_of(dataset: Any) -> str:
+    return getattr(dataset, "reported_as", type(dataset).__name__)
+
+
+def _sketch(dataset: Any, indices: list[int], args: argparse.Namespace, join: Callable) -> dict:
+    """A few numbers for each value of these samples, from which the samples can't be recovered.
+
+    They are read four times under one seed. A value that varies even so has noise that we can't
+    seed, and is left out. A worker reads them, if there are any: had the data set opened a file
+    in this process, later workers would share their position in it.
+    """
+
+    def summarise(read: Any) -> dict[str, Any]:
+        leaves = list(_leaves(join(read)))
+        return {path: _summary(leaf) for path, leaf in leaves[:: len(leaves) // 100 + 1]}
+
+    first, *again = _load(dataset, [(0, indices)] * 4, min(args.workers, 1), join=summarise)
+    return {path: x for path, x in first.items() if all(x == other.get(path) for other in again)}
+
+
+def _summary(value: Any) -> str | list[float]:
+    if isinstance(value, str | bytes):
+        return "a path" if os.path.isabs(value) else _digest(value)  # the data may have moved
+    if torch.is_tensor(value):
+        value = value.to_dense()
+        value = (value.double() if value.is_floating_point() else value).numpy(force=True)
+    elif not (isinstance(value, int | float) or hasattr(value, "__array_interface__")):
+        return type(value).__name__
+    array = np.asarray(value)
+    if array.dtype.kind != "f" and array.dtype != np.uint8:
+        return _digest(repr(array.tolist()))
+    # Unlike CPUs may round pixels and floats differently, so these get a norm and projections.
+    flat = np.nan_to_num(array.astype(float), posinf=0, neginf=0).ravel()
+    flat = flat[:: len(flat) // 10_000 + 1]
+    directions = np.random.RandomState(0).choice([-1, 1], (3, len(flat)))
+    return [float(np.linalg.norm(flat)), *(directions @ flat).tolist()]
+
+
+def _are_close(one: str | list[float], other: str | list[float]) -> bool:
+    if isinstance(one, str) or isinstance(other, str):
+        return one == other
+    return np.allclose(one, other, rtol=0, atol=0.01 * one[0])
+
+
+def _recipe_of_optimizers(model: nn.Module, given: dict[str, Any]) -> dict[str, Any]:
+    """As they were built: a scheduler changes their settings in every step."""
+    recipe: dict[str, Any] = {"what run.resume is given": sorted(filter(None, given))}
+    names = {weight: name for name, weight in model.named_parameters()}
+    for name, other in given.items():
+        if _is_scheduler(other):
+            for key, value in other.state_dict().items():
+                recipe[f"the schedule's {key} in {name}"] = _digest(value)
+        elif hasattr(other, "param_groups"):
+            order = []
+            for number, group in enumerate(other.param_groups):
+                order.append([(names.get(x), *x.shape, x.dtype) for x in group["params"]])
+                for key in group.keys() - {"params"}:
+                    recipe[_setting(name, number, key)] = _describe(group[key])
+            recipe[f"the class of {name or 'the optimizer'}"] = type(other).__name__
+            recipe[f"the parameters of {name or 'the optimizer'}, or their order"] = _digest(order)
+    return recipe
+
+
+def _setting(optimizer: str, group: int, key: str) -> str:
+    return f"{key} of group {group} of {optimizer or 'the optimizer'}"
+
+
+def _is_scheduler(given: Any) -> bool:
+    return hasattr(given, "optimizer") and not hasattr(given, "param_groups")
+
+
+def _recipe_of_code(things: Iterable, caller: Any = None, args: Any = None) -> dict[str, Any]:
+    """A digest for each of your functions, classes and constants that `things` lead to.
+
+    With the frame that called main(), also for what that was given, and your flags' values.
+    """
+    texts: dict[str, list[str]] = defaultdict(list)
+    seen = set()
+
+    def add(name: str, file: Path, node: ast.AST) -> None:
+        if (name, node) not in seen:
+            seen.add((name, node))
+            texts[name].append(ast.unparse(node))
+            parts = [x for x in ast.walk(node) if isinstance(x, ast.Name | ast.Attribute)]
+            heads = {part.value for part in parts if isinstance(part, ast.Attribute)}
+            for dotted in {ast.unparse(part) for part in parts if part not in heads}:
+                follow(file, dotted.split("."))
+
+    def follow(file: Path, dotted: list[str]) -> None:
+        if (file, *dotted) in seen:
+            return
+        seen.add((file, *dotted))
+        definitions = _definitions(file)
+        for name in dotted[:1] or definitions:  # a module that is used as a whole counts in full
+            for node in definitions.get(name) or definitions.get("*", []):
+                if not isinstance(node, str):
+                    add(name, file, node)
+                    continue
+                if not node.endswith("*") and (name, node) not in seen:
+                    seen.add((name, node))
+                    texts[name].append(node)
+                if found := _find_import(file, ".".join([node.replace("*", name), *dotted[1:]])):
+                    follow(*found)
+
+    for thing in things:
+        while isinstance(thing, partial):
+            thing = thing.func
+        thing = inspect.unwrap(thing if hasattr(thing, "__qualname__") else type(thing))
+        if _is_yours(file := _file_of(thing)):
+            follow(file, thing.__qualname__.split(".")[:1])
+
+    flags = {}
+    if caller:
+        # Those that parse_args has added, and paths, are no part of the task.
+        flags = {name: vars(args)[name] for name in vars(args).pop("_yours")}
+        for file in filter(_is_yours, {Path(__file__), Path(caller.f_code.co_filename)}):
+            for name, default in _computed_defaults(file):
+                if name in flags and flags[name] == FLAGS.get_default(name):
+                    flags[name] = "its default"  # such as the time, which differs in every run
+                    add(f"the default of {name}", file, default)
+        if _is_yours(file := Path(caller.f_code.co_filename)):
+            for node in _call_at(file, caller.f_lineno):
+                add("main()", file, node)
+    recipe = {f"the code of {name}": _digest(sorted(texts[name])) for name in sorted(texts)}
+    for name, value in flags.items():
+        if not any(isinstance(leaf, os.PathLike) for _, leaf in _leaves(value)):
+            recipe[f"--{name.replace('_', '-')}"] = _describe(value)
+    return recipe
+
+
+def _file_of(thing: Any) -> Path:
+    """That of a function or a class."""
+    module = sys.modules.get(thing.__module__)
+    code = getattr(thing, "__code__", None)
+    return Path(code.co_filename if code else getattr(module, "__file__", None) or "")
+
+
+@cache
+def _is_yours(file: Path) -> bool:
+    is_installed = {"site-packages", "dist-packages"} & set(file.parts)
+    is_standard = file.is_relative_to(Path(os.__file__).parent)
+    return file.is_file() and not is_installed and not is_standard and file.suffix != ".so"
+
+
+@cache
+def _statements(file: Path) -> list[ast.stmt]:
+    """A file's top level, without docstrings and without this script's machinery."""
+    tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
+            del node.body[0]
+    body = tree.body
+    if file.samefile(__file__):
+        names = [getattr(node, "name", None) for node in body]
+        del body[names.index("Job") : names.index("main") + 1]
+    for node in list(body):
+        if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
+            body.remove(node)
+            body += node.body
+    return body
+
+
+@cache
+def _definitions(file: Path) -> dict[str, list[Any]]:
+    """For each global name, the statements that set or change it, or the dotted name it imports."""
+    found = defaultdict(list)
+    for statement in _statements(file):
+        names = {getattr(statement, "name", "")}
+        sets_names = names == {""} and "FLAGS." not in ast.unparse(statement)
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    target = alias.name if alias.asname else alias.name.split(".")[0]
+                    found[alias.asname or target].append(target)
+            elif isinstance(node, ast.ImportFrom):
+                package = "." * node.level + (f"{node.module}." if node.module else "")
+                for alias in node.names:
+                    found[alias.asname or alias.name].append(package + alias.name)
+            elif sets_names and isinstance(node, ast.FunctionDef | ast.ClassDef):
+                names.add(node.name)
+            elif sets_names and (isinstance(node, ast.Expr) or _is_assigned(node)):
+                names.update(re.findall(r"^\w+\b(?!\()", ast.unparse(node)))  # x = , x.update()
+        for name in names - {""}:
+            found[name].append(statement)
+    return dict(found)
+
+
+def _is_assigned(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def _find_import(importer: Path, dotted: str) -> tuple[Path, list[str]] | None:
+    """The file of yours that a dotted name leads into, and the rest of that name."""
+    parts = dotted.lstrip(".").split(".")
+    level = len(dotted) - len(dotted.lstrip("."))
+    folders = [importer.resolve().parents[level - 1]] if level else list(map(Path, sys.path))
+    for length in range(len(parts), -bool(level), -1):
+        files = [folder.joinpath(*parts[:length], "__init__.py") for folder in folders]
+        files += [Path(f"{file.parent}.py") for file in files if length]
+        if loaded := not level and sys.modules.get(".".join(parts[:length])):
+            files = [Path(getattr(loaded, "__file__", None) or "")]
+        for file in filter(os.path.isfile, files):
+            return (file, parts[length:]) if _is_yours(file) else None
+    return None
+
+
+def _call_at(file: Path, line: int) -> list[ast.AST]:
+    """The arguments of a call at the top level, or else the function in which it stands."""
+    for statement in _statements(file):
+        if statement.lineno <= line <= (statement.end_lineno or 0):
+            if isinstance(statement, ast.FunctionDef):
+                return [statement]
+            return [node for node in ast.walk(statement) if isinstance(node, ast.keyword)]
+    return []
+
+
+def _computed_defaults(file: Path) -> Iterator[tuple[str, ast.AST]]:
+    for call in itertools.chain(*map(ast.walk, _statements(file))):
+        if isinstance(call, ast.Call) and "FLAGS." in ast.unparse(call.func):
+            options = {getattr(word, "value", None) for word in call.args}
+            named = [action.dest for action in FLAGS._actions if options & {*action.option_strings}]
+            for keyword in call.keywords:
+                name = named[0] if named and keyword.arg == "default" else keyword.arg
+                if name and not isinstance(keyword.value, ast.Constant):
+                    yield name, keyword.value
+
+
+# ---- Files ---------------------------------------------------------------------------------------
+
+
+def write_file(path: Path, data: bytes) -> Path:
+    with _replacing(path) as file:
         file.write(data)
     return path
 
 
 @contextmanager
-def _replacing(path: Path, tag: str = "") -> Iterator[IO[bytes]]:
-    """Whenever the process dies, `path` is whole. Threads of one process need their own tags."""
+def _replacing(path: Path | str) -> Iterator[IO[bytes]]:
+    """Whenever the process dies, `path` is whole."""
     path = Path(path).resolve()  # replace what a symbolic link points to, not the link
-    temporary, lock = (path.with_name(f".{path.name}{tag}.{end}") for end in ("tmp", "lck"))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(lock):  # or two jobs with one checkpoint would mix their saves
-            try:
-                with temporary.open("wb") as file:
-                    yield file
-                    file.flush()
-                    os.fsync(file)
-                temporary.replace(path)
-            finally:
-                with suppress(OSError):
-                    temporary.unlink(missing_ok=True)
-                    lock.unlink()
+        with _locked(path.with_name(f".{path.name}.tmp"), patience=math.inf) as file:
+            file.truncate(0)
+            yield file
+            file.flush()
+            os.fsync(file)
+            os.replace(file.name, path)
     except (OSError, RuntimeError) as error:  # torch.save hides an OSError behind a RuntimeError
         cause = error if isinstance(error, OSError) else error.__context__ or error
         raise Stop(f"cannot write to {path.parent} ({cause}). Choose another folder.") from None
 
 
-def _locked(path: Path) -> IO:
-    while True:
-        file = path.open("a")
-        with suppress(AttributeError, OSError):  # not every file system has locks
-            os.lockf(file.fileno(), os.F_LOCK, 0)
-        with suppress(OSError):  # the job that we waited for may have deleted it
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                return file
-        file.close()
+@contextmanager
+def _only_job_on(path: Path) -> Iterator[None]:
+    path = path.resolve()
+    with ExitStack() as held:
+        try:
+            held.enter_context(_locked(path.with_name(f".{path.name}.lock"), patience=5))
+        except TimeoutError:
+            advice = "Wait for it, or give another --checkpoint."
+            raise Stop(f"another job is using {path}. {advice}") from None
+        except OSError as error:
+            if not path.exists():  # a finished run may be opened in a read-only folder
+                advice = "Choose another folder."
+                raise Stop(f"cannot write to {path.parent} ({error}). {advice}") from None
+        yield
 
 
-# ---- One rank ------------------------------------------------------------------------------------
+@contextmanager
+def _locked(path: Path, patience: float) -> Iterator[IO[bytes]]:
+    """A file that is ours alone, and is deleted afterwards. The lock ends with this process."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        with path.open("ab") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                time.sleep(0.05)
+                continue
+            except OSError:
+                _warn_once(f"{path.parent} has no locks. Never run two jobs on one file there.")
+            if _is_at(file, path):  # the job before us may have deleted or renamed it
+                try:
+                    yield file
+                finally:
+                    if _is_at(file, path):
+                        path.unlink()
+                return
+    raise TimeoutError
+
+
+def _is_at(file: IO, path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    return False
+
+
+# ==== 6. Ranks in step, launching and flags =======================================================
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's value, on every rank."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Wait for every rank to finish the block. If one raised Stop, all do."""
+    stop = None
+    try:
+        yield
+    except Stop as error:
+        stop = error
+    for stop_of_a_rank in filter(None, gather(stop)):
+        raise stop_of_a_rank
+
+
+def emit(*words: str, **fields: object) -> None:
+    """One write per line, so that the lines of several processes don't interleave."""
+    pairs = [f"{key}={value}" for key, value in fields.items()]
+    sys.stdout.write(" ".join([*words, *pairs]) + "\n")
+    sys.stdout.flush()
+
+
+def _warn(text: str) -> None:
+    sys.stderr.write(f"warning: {text}\n")
+
+
+@cache
+def _warn_once(text: str) -> None:
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        _warn(text)
 
 
 def worker(job: Job, url: str, args: argparse.Namespace) -> None:
@@ -1165,54 +1621,91 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
     globals().update(functions)
     if your_worker:
         return your_worker(job, url, args)
-    device = _prepare_device(job, args)
-    backend = connect(job, url, device, args.timeout)
+    device = _prepare_process(job, args)
+    backend, store = _connect(job, url, device, args.timeout)
     size = job.world_size
     if job.rank == 0:
         emit("start", launcher=job.launcher, backend=backend, world_size=size, device=device.type)
     faulthandler.dump_traceback_later(args.timeout, file=2)  # shows where a slow start is stuck
-    report: dict = {"test_samples": None}  # so that it comes before the metrics
     try:
-        train_set, test_set = load_in_turn(job, args)
-        seed_everything(device, args.seed)
-        model = build_model(args=args) if _takes_flags(build_model, args) else build_model()
-        steps, speed = train(model.to(device), train_set, job, device, args, test_set, report)
-        if _Run.latest:  # it was made by a `train` that has replaced ours
-            _Run.latest._finish()
+        report = _train(job, device, args)
     except Stop as stop:
-        if job.local_rank == 0:
-            sys.stderr.write(f"error: {stop}\n")
-        gather(None)  # torchrun kills the other ranks once one exits, so let all print first
-        dist.destroy_process_group()
-        sys.exit(1)
+        _exit_with(stop, job, store)
     dist.destroy_process_group()
     if job.rank == 0:
-        report["test_samples"] = report.get("test_samples") or len(test_set)
-        report["samples_per_s"] = round(speed)
-        emit("done", dataset=name_of(train_set), world_size=size, steps=steps, **report)
+        emit("done", **report)
 
 
-def _takes_flags(build: Callable, args: argparse.Namespace) -> bool:
-    """Not if it has *args, or an `args` with a value of its own, as partial(make, args=config)."""
-    named = inspect.signature(build).parameters.get("args")
-    is_bound = isinstance(build, partial) and "args" in build.keywords
-    if is_bound or not named or named.kind not in (named.POSITIONAL_OR_KEYWORD, named.KEYWORD_ONLY):
-        return False
-    # A default is replaced only if it looks like the flags, and not like a config of your own.
-    default, flags = named.default, vars(args).keys()
-    names = {name for name in dir(default) if not name.startswith("_")}
-    methods = {name for name in names if inspect.isroutine(getattr(type(default), name, None))}
-    values = names - (methods - set(getattr(default, "__dict__", ())))
-    if values & flags:
-        return isinstance(default, argparse.Namespace) or values <= flags
-    return not names  # None has no names at all, whereas a dict has its methods
+def _train(job: Job, device: torch.device, args: argparse.Namespace) -> dict[str, Any]:
+    recipe = vars(args).pop("_recipe", {})
+    datasets = _load_in_turn(job, args)
+    _seed_noise(_first_seed(args.seed), device)
+    model = _prepare_model(device, args)
+    classes = {type(part) for part in [*datasets, *model.modules()]}  # as from a registry
+    recipe = _agree_on_recipe(_recipe_of_code(classes) | recipe, datasets, args)
+    with ExitStack() as held:
+        checkpoint = _Checkpoint(recipe, args, held)
+        run = Run(model, datasets, job, device, args, checkpoint)
+        held.callback(run._sigterm.release)
+        held.callback(run._progress.close)
+        fit(run)
+        run._finish()
+    speed = round(run._progress.steps * args.batch_size / run._progress.seconds)
+    first = dict(dataset=_name_of(datasets[0]), world_size=job.world_size, steps=run.step)
+    return first | run._report | {"samples_per_s": speed}
 
 
-def _prepare_device(job: Job, args: argparse.Namespace) -> torch.device:
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+def _prepare_model(device: torch.device, args: argparse.Namespace) -> nn.Module:
+    """Load --init-from and set the modes before the loop can copy the model, as for an EMA."""
+    takes_flags = "args" in inspect.signature(build_model).parameters.keys() - set(
+        getattr(build_model, "keywords", ())  # which functools.partial has bound
+    )
+    model = (build_model(args=args) if takes_flags else build_model()).to(device)
+    if not torch.backends.cudnn.benchmark:
+        torch.backends.cudnn.deterministic = True
+    with together():
+        if args.init_from and not (args.checkpoint and args.checkpoint.exists()):
+            try:
+                saved = torch.load(args.init_from, map_location="cpu", weights_only=True)
+                model.load_state_dict(saved["model"] if "recipe" in saved else saved)
+            except Exception as error:
+                raise Stop(f"cannot use --init-from {args.init_from} ({error}).") from None
+    frozen = [name for name, module in model.named_modules() if not module.training]
+    if len(frozen) == len(list(model.modules())):  # pretrained models often arrive so
+        model.train()
+    elif frozen:
+        which = f"{len(frozen)} module(s), from {frozen[0] or 'the model itself'} on"
+        _warn_once(f"{which}, stay in eval mode. If not on purpose, call train() in build_model.")
+    return model
+
+
+def _exit_with(stop: Stop, job: Job, store: dist.Store) -> None:
+    """Each node says it once. Use no collective yet: the other ranks may not have stopped."""
+    message = f"error: {stop}\n"
+    if job.local_rank == 0:
+        sys.stderr.write(message)
+    try:
+        store.set(f"stopped/{job.rank}", "")
+        store.wait([f"stopped/{rank}" for rank in range(job.world_size)], timedelta(seconds=10))
+    except RuntimeError:
+        sys.exit(message.strip() if job.local_rank else 1)
+    gather(None)  # torchrun kills the other ranks as soon as one exits, so let all print first
+    dist.destroy_process_group()
+    sys.exit(1)
+
+
+def _prepare_process(job: Job, args: argparse.Namespace) -> torch.device:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     # KeyboardInterrupt can't end a collective, and mp.spawn takes it for success.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    gpus = own_gpus(job, args.device)
+    # A forked helper would inherit the handler that only takes note of SIGTERM.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    # Loader workers outlive SIGTERM, so after an error, multiprocessing would wait for them.
+    multiprocessing.util.Finalize(None, _kill_daemons, exitpriority=0)
+    # torch.compile sets this variable while its threads start g++. Adding one then can move the
+    # environment in memory, and g++ fails to start with "Bad address". So add it first.
+    os.environ.setdefault("_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR", "")
+    gpus = _own_gpus(job, args.device)
     device = torch.device(f"cuda:{gpus[0]}" if gpus else "cpu")
     if gpus:
         torch.cuda.set_device(device)  # first, or every rank also takes memory on GPU 0
@@ -1224,8 +1717,8 @@ def _prepare_device(job: Job, args: argparse.Namespace) -> torch.device:
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if len(gpus) > 1 and job.local_rank == 0:
-        warn(f"{torch.cuda.device_count()} GPUs are visible, and some stay idle. Start more ranks.")
-    share_cores(job)
+        _warn(f"{torch.cuda.device_count()} GPUs are visible, and some stay idle. Start more ranks.")
+    _share_cores(job)
     # The first optimizer imports modules that hold on to the process group, if there is one by
     # then. Its threads would outlive the interpreter, and now and then abort a finished run.
     torch.optim.SGD([torch.zeros(1)])
@@ -1233,10 +1726,14 @@ def _prepare_device(job: Job, args: argparse.Namespace) -> torch.device:
     return device
 
 
-# ---- Launching: the same in every script that has it ---------------------------------------------
+def _kill_daemons() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or the loader reports their death as an error
+    for child in mp.active_children():
+        if child.daemon:
+            child.kill()
 
 
-def find_job() -> Job:
+def _find_job() -> Job:
     """Read the launcher from the environment, since a mode flag can be forgotten."""
     env = os.environ
     gpus = len(env.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split())
@@ -1270,7 +1767,7 @@ def find_job() -> Job:
     return Job()
 
 
-def own_gpus(job: Job, wanted: str) -> range:
+def _own_gpus(job: Job, wanted: str) -> range:
     """The indices of this process's share of the visible GPUs; empty for the CPU."""
     count = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
     if count == 0:
@@ -1279,7 +1776,7 @@ def own_gpus(job: Job, wanted: str) -> range:
         if wanted == "cuda":
             sys.exit(f"error: --device cuda, but torch sees 0 GPUs. {advice}, or use --device cpu.")
         if wanted == "auto" and assigned not in ("", "-1") and job.local_rank == 0:
-            warn(f"GPUs {assigned} are set, but torch cannot use them: using the CPU. {advice}.")
+            _warn(f"GPUs {assigned} are set, but torch cannot use them: using the CPU. {advice}.")
         return range(0)
     if job.gpus_bound:
         return range(count)
@@ -1290,7 +1787,7 @@ def own_gpus(job: Job, wanted: str) -> range:
     return range(job.local_rank, count, job.local_size)
 
 
-def share_cores(job: Job, processes: int = 1) -> None:
+def _share_cores(job: Job, processes: int = 1) -> None:
     """Each process would otherwise start a thread per core, and they would fight over them."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     granted = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) if job.launcher == "srun" else 0
@@ -1299,7 +1796,7 @@ def share_cores(job: Job, processes: int = 1) -> None:
         torch.set_num_threads(cores // processes or 1)
 
 
-def exit_with_parent() -> None:
+def _exit_with_parent() -> None:
     """A launcher that gets SIGKILL cannot clean up, so its children watch it."""
     if parent := mp.parent_process():
         parent.join()
@@ -1311,18 +1808,7 @@ def exit_with_parent() -> None:
         os._exit(1)
 
 
-def warn(text: str) -> None:
-    sys.stderr.write(f"warning: {text}\n")
-
-
-def emit(*words: str, **fields: object) -> None:
-    """One write per line, so that the lines of several processes don't interleave."""
-    pairs = [f"{key}={value}" for key, value in fields.items()]
-    sys.stdout.write(" ".join([*words, *pairs]) + "\n")
-    sys.stdout.flush()
-
-
-def rendezvous_url(job: Job) -> str:
+def _rendezvous_url(job: Job) -> str:
     """Where the ranks meet. Plain srun names neither an address nor a port."""
     env = os.environ
     if job.launcher != "srun":
@@ -1347,8 +1833,8 @@ def rendezvous_url(job: Job) -> str:
     return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
 
 
-def connect(job: Job, url: str, device: torch.device, timeout: float) -> str:
-    """Join the process group and prove that it works. Returns the device's back end."""
+def _connect(job: Job, url: str, device: torch.device, timeout: float) -> tuple[str, dist.Store]:
+    """Join the process group and prove that it works. Returns the back end, and the store."""
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     stage = "rendezvous"
     advice = "MASTER_ADDR, GLOO_SOCKET_IFNAME, that MASTER_PORT is free, and every rank started"
@@ -1384,7 +1870,7 @@ def connect(job: Job, url: str, device: torch.device, timeout: float) -> str:
     except Exception as error:
         give_up(error)
     timer.cancel()
-    return backend
+    return backend, store
 
 
 def _name_this_attempt(store: dist.Store, job: Job) -> str:
@@ -1435,25 +1921,19 @@ def _choose_gloo_interface(master_by_rank: list[str], rank: int) -> None:
                     os.environ["GLOO_SOCKET_IFNAME"] = name
 
 
-def gather(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def spawned(rank: int, world_size: int, url: str, args: argparse.Namespace) -> None:
+def _spawned(rank: int, world_size: int, url: str, args: argparse.Namespace) -> None:
     """mp.spawn passes the rank first, then the members of its `args`."""
     worker(Job("spawn", rank, world_size, rank, world_size), url, args)
 
 
-def launch(job: Job, args: argparse.Namespace) -> None:
+def _launch(job: Job, args: argparse.Namespace) -> None:
     """Be the rank that a launcher started or, without one, start the ranks."""
     if job.launcher != "python":
-        return worker(job, rendezvous_url(job), args)
+        return worker(job, _rendezvous_url(job), args)
     gc.freeze()  # or Python spends up to a second at exit on collecting torch's modules
     with tempfile.TemporaryDirectory() as folder:
         url = f"file://{folder}/store"  # the ranks meet in a file, so no port can be taken
-        ranks = mp.spawn(spawned, (job.world_size, url, args), job.world_size, join=False)
+        ranks = mp.spawn(_spawned, (job.world_size, url, args), job.world_size, join=False)
         deadline = math.inf
 
         def forward(signum: int, _: object) -> None:
@@ -1473,9 +1953,9 @@ def launch(job: Job, args: argparse.Namespace) -> None:
             sys.exit(f"error: {error}")
 
 
-def plan_job(nprocs: int | None, wanted: str) -> Job:
+def _plan_job(nprocs: int | None, wanted: str) -> Job:
     """The launcher's job or, under plain python, the one to spawn."""
-    job = find_job()
+    job = _find_job()
     if job.launcher != "python":
         if nprocs:
             advice = f"Leave it out: {job.launcher} sets the number of ranks."
@@ -1484,11 +1964,8 @@ def plan_job(nprocs: int | None, wanted: str) -> Job:
     gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
     nprocs = nprocs or gpus or 2
     if gpus or wanted == "cuda":
-        own_gpus(Job(local_rank=nprocs - 1), wanted)  # refuse now if the last rank would have none
+        _own_gpus(Job(local_rank=nprocs - 1), wanted)  # refuse now if the last rank would have none
     return Job(world_size=nprocs)
-
-
-# ---- Arguments -----------------------------------------------------------------------------------
 
 
 def at_least(minimum: float, kind: type = int, below: float = 2**31) -> Callable[[str], Any]:
@@ -1507,7 +1984,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=about, formatter_class=style, parents=[FLAGS])
     add = parser.add_argument
     datasets = ["auto", "mnist", "synthetic"]
-    add("--dataset", choices=datasets, default="auto", help="auto: MNIST if it comes within 20 s")
+    add("--dataset", choices=datasets, default="auto", help="auto: MNIST, unless offline")
     add("--data-dir", type=Path, default="./data", help="where the data is; the demo: MNIST/raw")
     add("--workers", type=at_least(0), default=0, help="loader processes per rank")
     add("--batch-size", type=at_least(1), default=128, help="samples per step, over all ranks")
@@ -1517,6 +1994,7 @@ def parse_args() -> argparse.Namespace:
     add("--checkpoint", type=Path, help="file to save to and resume from; all ranks must see it")
     add("--checkpoint-every", type=at_least(1), default=100, help="steps between saves")
     add("--init-from", type=Path, help="checkpoint or state dict whose weights to start from")
+    add("--force", action="store_true", help="resume although the task or its flags have changed")
     add("--compile", action="store_true", help="use torch.compile")
     add("--bf16", action="store_true", help="train, but not test, under bfloat16 autocast")
     add("--nprocs", type=at_least(1), help="ranks under plain python; unset: one per GPU, or 2")
@@ -1525,7 +2003,10 @@ def parse_args() -> argparse.Namespace:
     add("--timeout", type=at_least(1, float), default=300, help="seconds to load, step or save")
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from torch.distributed.launch
     parser.set_defaults(**{name: FLAGS.get_default(name) for name in FLAGS._defaults})  # yours win
-    return parser.parse_args()
+    args = parser.parse_args()
+    scripts = {action.dest for action in parser._actions if action not in FLAGS._actions}
+    args._yours = sorted(vars(args).keys() - scripts)
+    return args
 
 
 def main(**functions: Callable) -> None:
@@ -1539,65 +2020,19 @@ def main(**functions: Callable) -> None:
     if unknown := sorted(functions.keys() - names):
         raise TypeError(f"main() takes no {', '.join(unknown)}. It takes {', '.join(names)}.")
     args = parse_args()
-    job = plan_job(args.nprocs, args.device)
+    job = _plan_job(args.nprocs, args.device)
     if args.batch_size < job.world_size:
         sys.exit(f"error: --batch-size is global, and must be at least the {job.world_size} ranks.")
-    if functions:
-        args._functions = functions  # a spawned rank is a new process, and gets nothing but `args`
+    # A spawned rank is a new process, and gets nothing but `args`.
+    args._functions = functions
+    ours = [functions.get(name) or globals()[name] for name in names]
+    args._recipe = _recipe_of_code(ours, sys._getframe(1), args)
     if job.launcher == "python":
         try:
             pickle.dumps(functions)
         except Exception as error:
             sys.exit(f"error: {error}. Give main() functions from a file's top level, no lambdas.")
-    launch(job, args)
-
-
-# ---- For programs whose own `train` has the loop of release f72c489 ------------------------------
-
-
-class _Run(Run):
-    """Such programs also use _ModelWithLoss, _warm_up, _first_batch and _accumulate_gradients."""
-
-    latest: "_Run | None" = None
-    start = property(lambda run: run._resumed_at)
-    training_seconds = property(lambda run: run._progress.seconds)
-    _finished: _Step | None = None  # the last step that reached after_step
-
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        dataset: Any,
-        test_set: Any,
-        job: Job,
-        device: torch.device,
-        args: argparse.Namespace,
-        report: dict[str, str] | None,
-    ) -> None:
-        super().__init__(model, dataset, job, device, args, test_set, report)
-        self.resume(optimizer)
-        _Run.latest = self
-
-    def after_step(self, loss: Tensor) -> None:
-        """Later lines of the step may count on its checkpoint, so this doesn't wait for its end."""
-        if self._current:
-            self._current.is_done = True
-            super()._check_and_save(self._current)
-            self._finished = self._current
-
-    def _check_and_save(self, step: _Step) -> None:
-        if step is not self._finished or self._sigterm.is_agreed:
-            super()._check_and_save(step)
-
-    def _end_left_step(self) -> None:
-        if self._current is not self._finished:  # it was left before after_step, and is not saved
-            self._take_step()
-        super()._end_left_step()
-
-    def _finish(self) -> None:
-        _Run.latest = None
-        self._end_left_step()
-        self._close()
+    _launch(job, args)
 
 
 # ==== The demo's data: delete this section once load_datasets is yours ============================
@@ -1609,10 +2044,10 @@ class Batch(NamedTuple):
 
 
 class Digits(Dataset):
-    def __init__(self, name: str, images: np.ndarray, labels: np.ndarray) -> None:
+    def __init__(self, name: str, images: Any, labels: Any) -> None:
         self.name = self.reported_as = name
-        self.images = torch.tensor(images)[:, None]
-        self.labels = torch.tensor(labels).long()
+        self.images = torch.as_tensor(images)[:, None]
+        self.labels = torch.as_tensor(labels).long()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -1633,15 +2068,20 @@ def _load_digits(args: argparse.Namespace) -> tuple[Digits, Digits]:
         return draw_digits(2560, seed=0), draw_digits(1000, seed=1)
     from torchvision.datasets import MNIST  # slow to import, so only where it is needed
 
-    # The other ranks are waiting, so give up on a download well before they give up on us.
-    patience = min(args.timeout / 2, 20 if args.dataset == "auto" else math.inf)
-    deadline = time.monotonic() + patience
-    raw = args.data_dir / "MNIST/raw"
+    folder = args.data_dir / "MNIST/raw"
+    socket.setdefaulttimeout(min(10, args.timeout / 6))  # the download has no timeout of its own
     try:
-        arrays = [read_mnist(raw / gz, md5, MNIST.mirrors, deadline) for gz, md5 in MNIST.resources]
-    except Stop as stop:
-        raise _NoMnist(str(stop)) if args.dataset == "auto" else stop from None
-    return Digits("mnist", *arrays[:2]), Digits("mnist", *arrays[2:])
+        train, test = (MNIST(args.data_dir, train, download=True) for train in (True, False))
+    except Exception as error:
+        if not isinstance(error, TimeoutError | ConnectionError) and "Error downl" not in str(error):
+            advice = "Delete a damaged file there, or give another --data-dir."
+            raise Stop(f"cannot use {folder} ({error!r}). {advice}") from None
+        problem = f"cannot download MNIST ({' '.join(str(error).split())})."
+        stop = _Offline if args.dataset == "auto" else Stop
+        raise stop(f"{problem} Put its archives in {folder}.") from None
+    finally:
+        socket.setdefaulttimeout(None)
+    return Digits("mnist", train.data, train.targets), Digits("mnist", test.data, test.targets)
 
 
 def draw_digits(count: int, seed: int) -> Digits:
@@ -1656,36 +2096,6 @@ def draw_digits(count: int, seed: int) -> Digits:
     for image, label, (top, left) in zip(images, labels, corners, strict=True):
         image[top : top + 20, left : left + 12] += glyphs[label] * 192
     return Digits("synthetic", images.astype(np.uint8), labels)
-
-
-def read_mnist(archive: Path, md5: str, mirrors: list[str], deadline: float) -> np.ndarray:
-    """One of the four files, from the first source that has it whole: unpacked, packed, online."""
-
-    def parse(raw: bytes) -> np.ndarray:
-        shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
-        return np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape)
-
-    for path, unpack in (archive.with_suffix(""), bytes), (archive, gzip.decompress):
-        try:
-            with suppress(FileNotFoundError):
-                return parse(unpack(path.read_bytes()))
-        except Exception as error:
-            warn(f"ignoring {path}, which is truncated or unreadable ({error}).")
-    problem = "there is no mirror"
-    for mirror in mirrors:  # torchvision's own downloader has no timeout
-        url, data = mirror + archive.name, b""
-        try:
-            timeout = min(10, max(1, deadline - time.monotonic()))
-            with urllib.request.urlopen(url, timeout=timeout) as response:
-                while time.monotonic() < deadline and (chunk := response.read1(1 << 20)):
-                    data += chunk
-            if hashlib.md5(data, usedforsecurity=False).hexdigest() == md5:
-                write_file(archive, data, tag=uuid.uuid4().hex)
-                return parse(gzip.decompress(data))
-            problem = f"{url}: incomplete or too slow"
-        except Exception as error:
-            problem = f"{url}: {error}"
-    raise Stop(f"cannot get {archive.name} ({problem}). Put MNIST's archives in {archive.parent}.")
 
 
 # ==== End of the demo's data ======================================================================
