@@ -49,13 +49,13 @@ import types
 import uuid
 import weakref
 import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
+from http.client import HTTPException
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
@@ -98,7 +98,6 @@ def build_model(args: argparse.Namespace | None = None) -> nn.Module:
         nn.Linear(128, 10),
     )
     return model.to(memory_format=torch.channels_last)  # much faster pooling
-
 
 
 def load_datasets(args: argparse.Namespace) -> tuple[Any, Any]:
@@ -285,14 +284,52 @@ class Run:
             if self._current is None:
                 self._sigterm.release()
 
-    def steps(self, epoch: int) -> Iterable[int]:
+    def steps(self, epoch: int) -> Iterator[int]:
         """The steps up to that epoch's end. Each is checked and saved when your lines have ended.
 
         After `break` or `return`, the step is saved by the next test or epoch, or when fit returns.
         The next epoch goes on from there. A step that you leave with no batch read and no optimizer
         stepped was not done, so the one before it is saved.
         """
-        return _Restartable(partial(self._take_steps, epoch))
+        if self.args.checkpoint and not self._checkpoint.given:
+            raise Stop("--checkpoint needs a call of run.resume(optimizer) before the loop.")
+        self._end_left_step(going_to="more steps")
+        last = min(epoch * self._per_epoch, self.total)
+        if self._after_break:  # in a resume: the run that saved had already left these steps
+            self._after_break = False
+            last = self.step
+        self._sigterm.catch()
+        self._progress.open(self.step, self.total, self.job)
+
+        # The loader reads ahead, so it gets a copy of the plan.
+        plan = shards(len(self._train_set), range(self.step, last), self.job, self.args)
+        splits, for_loader = itertools.tee(_split(shard, self.args) for shard in plan)
+        work = (
+            task
+            for step, parts in enumerate(for_loader, self.step + 1)
+            for task in _numbered(f"step {step}", parts)
+        )
+        batches = self._load(self._train_set, work)
+        with register_optimizer_step_post_hook(self._note_optimizer_step), self._progress.timed():
+            for _, parts in zip(range(self.step, last), splits, strict=False):
+                if self.step % self._per_epoch == 0:
+                    self._losses = _Losses(after=self.step)
+                self.step += 1
+                self._progress.steps += 1
+                self._progress.note(self.step)
+                self._seed("step", self.step)  # so no random state needs saving
+                step = self._current = _Step(parts, itertools.islice(batches, len(parts)))
+                try:
+                    yield self.step
+                except GeneratorExit:
+                    # `break`, `return` and an exception all look alike here. So don't save: if one
+                    # rank has raised, it would wait for the others for ever.
+                    step.unread = iter(())  # lets the loader's workers go
+                    if self._current is step:
+                        step.left_with = self._checkpoint.fingerprints(self.model, self.state)
+                    raise
+                self._end_step(step)
+        self._seed("last lines", self.step)
 
     def backward(self, ddp: DistributedDataParallel, scaler: Any = None) -> Tensor:
         """Replace the gradients by those of this step's mean loss, and return that loss.
@@ -424,47 +461,6 @@ class Run:
             if self.job.rank == 0:
                 with _replacing(path) as file:
                     torch.save(self.model.state_dict(), file)
-
-    def _take_steps(self, epoch: int) -> Iterator[int]:
-        if self.args.checkpoint and not self._checkpoint.given:
-            raise Stop("--checkpoint needs a call of run.resume(optimizer) before the loop.")
-        self._end_left_step(going_to="more steps")
-        last = min(epoch * self._per_epoch, self.total)
-        if self._after_break:  # in a resume: the run that saved had already left these steps
-            self._after_break = False
-            last = self.step
-        self._sigterm.catch()
-        self._progress.open(self.step, self.total, self.job)
-
-        # The loader reads ahead, so it gets a copy of the plan.
-        plan = shards(len(self._train_set), range(self.step, last), self.job, self.args)
-        splits, for_loader = itertools.tee(_split(shard, self.args) for shard in plan)
-        work = (
-            task
-            for step, parts in enumerate(for_loader, self.step + 1)
-            for task in _numbered(f"step {step}", parts)
-        )
-        batches = self._load(self._train_set, work)
-        with register_optimizer_step_post_hook(self._note_optimizer_step), self._progress.timed():
-            for _, parts in zip(range(self.step, last), splits, strict=False):
-                if self.step % self._per_epoch == 0:
-                    self._losses = _Losses(after=self.step)
-                self.step += 1
-                self._progress.steps += 1
-                self._progress.note(self.step)
-                self._seed("step", self.step)  # so no random state needs saving
-                step = self._current = _Step(parts, itertools.islice(batches, len(parts)))
-                try:
-                    yield self.step
-                except GeneratorExit:
-                    # `break`, `return` and an exception all look alike here. So don't save: if one
-                    # rank has raised, it would wait for the others for ever.
-                    step.unread = iter(())  # lets the loader's workers go
-                    if self._current is step:
-                        step.left_with = self._checkpoint.fingerprints(self.model, self.state)
-                    raise
-                self._end_step(step)
-        self._seed("last lines", self.step)
 
     def _end_step(self, step: "_Step") -> None:
         self._current = None
@@ -607,16 +603,6 @@ class _Step:
     is_done: bool = False  # its batch was read, or an optimizer stepped
     loss: Tensor | None = None
     left_with: tuple[str, str] | None = None  # the fingerprints at a `break` or `return`
-
-
-@dataclass
-class _Restartable:
-    """Unlike a generator, this ends at a `break` even while `bar = tqdm(steps)` holds it."""
-
-    start: Callable[[], Iterator[int]]
-
-    def __iter__(self) -> Iterator[int]:
-        return self.start()
 
 
 class _ModelWithLoss(nn.Module):
@@ -928,7 +914,7 @@ def _find_generators(holder: Any, seen: dict, depth: int = 0) -> list[Callable[[
         return [lambda seed: setattr(bits, "state", type(bits)(seed).state)]
     if not isinstance(holder, type | types.FunctionType):
         parts = [type(holder), *gc.get_referents(holder)]
-    elif not _is_yours(_file_of(holder)):
+    elif not _is_yours(Path(getattr(sys.modules.get(holder.__module__), "__file__", None) or "")):
         return []
     elif isinstance(holder, type):
         parts = [*vars(holder).values(), *holder.__bases__]
@@ -1166,9 +1152,12 @@ def _load_optimizer(name: str, optimizer: Optimizer, saved: dict, changes: Conta
     built = [dict(group) for group in optimizer.param_groups]
     optimizer.load_state_dict(saved)
     for number, group in enumerate(optimizer.param_groups):
-        group |= {k: new for k, new in built[number].items() if _setting(name, number, k) in changes}
+        for setting in group.keys() & built[number].keys():
+            if _setting(name, number, setting) in changes:  # and --force was given
+                group[setting] = built[number][setting]
         # load_state_dict has cast the state to its weight's dtype, which rounds float32 moments.
-        for weight, key in zip(group["params"], saved["param_groups"][number]["params"], strict=True):
+        keys = saved["param_groups"][number]["params"]
+        for weight, key in zip(group["params"], keys, strict=True):
             for entry, value in saved["state"].get(key, {}).items():
                 if entry != "step" and _dtypes(value) - {weight.dtype}:
                     optimizer.state[weight][entry] = _move(value, weight.device)
@@ -1348,77 +1337,79 @@ def _is_scheduler(given: Any) -> bool:
     return hasattr(given, "optimizer") and not hasattr(given, "param_groups")
 
 
-def _recipe_of_code(things: Iterable, caller: Any = None, args: Any = None) -> dict[str, Any]:
-    """A digest for each of your functions, classes and constants that `things` lead to.
-
-    With the frame that called main(), also for what that was given, and your flags' values.
-    """
-    texts: dict[str, list[str]] = defaultdict(list)
-    seen = set()
-
-    def add(name: str, file: Path, node: ast.AST) -> None:
-        if (name, node) not in seen:
-            seen.add((name, node))
-            texts[name].append(ast.unparse(node))
-            parts = [x for x in ast.walk(node) if isinstance(x, ast.Name | ast.Attribute)]
-            heads = {part.value for part in parts if isinstance(part, ast.Attribute)}
-            for dotted in {ast.unparse(part) for part in parts if part not in heads}:
-                follow(file, dotted.split("."))
-
-    def follow(file: Path, dotted: list[str]) -> None:
-        if (file, *dotted) in seen:
-            return
-        seen.add((file, *dotted))
-        definitions = _definitions(file)
-        for name in dotted[:1] or definitions:  # a module that is used as a whole counts in full
-            for node in definitions.get(name) or definitions.get("*", []):
-                if not isinstance(node, str):
-                    add(name, file, node)
-                    continue
-                if not node.endswith("*") and (name, node) not in seen:
-                    seen.add((name, node))
-                    texts[name].append(node)
-                if found := _find_import(file, ".".join([node.replace("*", name), *dotted[1:]])):
-                    follow(*found)
-
-    for thing in things:
-        while isinstance(thing, partial):
-            thing = thing.func
-        thing = inspect.unwrap(thing if hasattr(thing, "__qualname__") else type(thing))
-        if _is_yours(file := _file_of(thing)):
-            follow(file, thing.__qualname__.split(".")[:1])
-
-    flags = {}
-    if caller:
-        # Those that parse_args has added, and paths, are no part of the task.
-        flags = {name: vars(args)[name] for name in vars(args).pop("_yours")}
-        for file in filter(_is_yours, {Path(__file__), Path(caller.f_code.co_filename)}):
-            for name, default in _computed_defaults(file):
-                if name in flags and flags[name] == FLAGS.get_default(name):
-                    flags[name] = "its default"  # such as the time, which differs in every run
-                    add(f"the default of {name}", file, default)
-        if _is_yours(file := Path(caller.f_code.co_filename)):
-            for node in _call_at(file, caller.f_lineno):
-                add("main()", file, node)
-    recipe = {f"the code of {name}": _digest(sorted(texts[name])) for name in sorted(texts)}
+def _recipe_of_code(things: Iterable, flags: dict[str, Any]) -> dict[str, Any]:
+    """Your flags, and a digest of each definition in your files that `things` lead to by name."""
+    definitions = defaultdict(list)
+    names = ["main", *(getattr(thing, "__qualname__", "").split(".")[0] for thing in things)]
+    flags = {name: value for name, value in flags.items() if "Path(" not in repr(value)}
+    for file, prefix in _your_files().items():
+        for statement in _statements(file):
+            for name, node in _defined_by(statement):
+                definitions[name].append((prefix + name, node))
     for name, value in flags.items():
-        if not any(isinstance(leaf, os.PathLike) for _, leaf in _leaves(value)):
-            recipe[f"--{name.replace('_', '-')}"] = _describe(value)
-    return recipe
+        # A default that is computed, as from the time, may differ in every run. Its code counts.
+        if (default := f"--{name}'s default") in definitions and value == FLAGS.get_default(name):
+            flags[name] = "its default"
+            names.append(default)
+
+    texts = defaultdict(set)
+    for name in names:  # which grows
+        for key, node in definitions.pop(name, []):
+            texts[key].add(ast.unparse(node))
+            for part in ast.walk(node):
+                names += [getattr(part, field, "") for field in ("id", "attr", "name")]
+    recipe = {f"the code of {key}": _digest(sorted(texts[key])) for key in sorted(texts)}
+    return recipe | {f"--{name}".replace("_", "-"): _describe(flags[name]) for name in flags}
 
 
-def _file_of(thing: Any) -> Path:
-    """That of a function or a class."""
-    module = sys.modules.get(thing.__module__)
-    code = getattr(thing, "__code__", None)
-    return Path(code.co_filename if code else getattr(module, "__file__", None) or "")
+def _defined_by(statement: ast.stmt) -> Iterator[tuple[str, ast.AST]]:
+    """The global names that a top-level statement sets or changes, each with its code."""
+    text = ast.unparse(statement)
+    if re.search(r"\bmain\(\s*[^\s)]", text):
+        yield "main", statement
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        yield statement.name, statement
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Call) and "FLAGS." in ast.unparse(node.func):
+            options = {getattr(word, "value", None) for word in node.args}
+            dests = [action.dest for action in FLAGS._actions if options & {*action.option_strings}]
+            for keyword in node.keywords:
+                if not isinstance(keyword.value, ast.Constant):
+                    for name in dests if keyword.arg == "default" else [keyword.arg]:
+                        yield f"--{name}'s default", keyword.value
+        elif isinstance(statement, ast.FunctionDef | ast.ClassDef) or "FLAGS." in text:
+            continue
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                yield alias.asname or alias.name, ast.ImportFrom(node.module, [alias], node.level)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name, statement
+        elif isinstance(node, ast.Expr) or isinstance(getattr(node, "ctx", None), ast.Store):
+            for name in re.findall(r"^\w+\b(?!\()", ast.unparse(node)):  # x = 1, x.update(y)
+                yield name, statement
 
 
-@cache
+def _your_files() -> dict[Path, str]:
+    """Those that are imported, or that a function will import, each with a prefix for its names."""
+    modules = filter(inspect.ismodule, list(sys.modules.values()))
+    files = [Path(vars(module).get("__file__") or "") for module in modules]
+    found: dict[Path, str] = {}
+    for file in files:  # which grows
+        if _is_yours(file) and (file := file.resolve()) not in found:
+            found[file] = f"{file.stem}."
+            text = "\n".join(map(ast.unparse, _statements(file)))
+            for module in re.findall(r"(?m)^ +(?:from|import) \.?(\w[\w.]*)", text):
+                path = module.replace(".", "/") + ".py"
+                files += [Path(folder, path) for folder in [file.parent, *sys.path]]
+    # A copy of the program under another name is compared with the original.
+    program = Path(getattr(sys.modules["__main__"], "__file__", "")).resolve()
+    return {file: "" if file == program else prefix for file, prefix in found.items()}
+
+
 def _is_yours(file: Path) -> bool:
     is_installed = {"site-packages", "dist-packages"} & set(file.parts)
-    is_standard = file.is_relative_to(Path(os.__file__).parent)
-    return file.is_file() and not is_installed and not is_standard and file.suffix != ".so"
+    is_standard = str(file).startswith(os.path.dirname(os.__file__))
+    return file.suffix == ".py" and not is_installed and not is_standard and file.is_file()
 
 
 @cache
@@ -1428,80 +1419,14 @@ def _statements(file: Path) -> list[ast.stmt]:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
             del node.body[0]
-    body = tree.body
+    body = []
+    for node in tree.body:
+        is_guard = isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+        body += node.body if is_guard else [node]  # type: ignore[attr-defined]
     if file.samefile(__file__):
         names = [getattr(node, "name", None) for node in body]
         del body[names.index("Job") : names.index("main") + 1]
-    for node in list(body):
-        if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
-            body.remove(node)
-            body += node.body
     return body
-
-
-@cache
-def _definitions(file: Path) -> dict[str, list[Any]]:
-    """For each global name, the statements that set or change it, or the dotted name it imports."""
-    found = defaultdict(list)
-    for statement in _statements(file):
-        names = {getattr(statement, "name", "")}
-        sets_names = names == {""} and "FLAGS." not in ast.unparse(statement)
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    target = alias.name if alias.asname else alias.name.split(".")[0]
-                    found[alias.asname or target].append(target)
-            elif isinstance(node, ast.ImportFrom):
-                package = "." * node.level + (f"{node.module}." if node.module else "")
-                for alias in node.names:
-                    found[alias.asname or alias.name].append(package + alias.name)
-            elif sets_names and isinstance(node, ast.FunctionDef | ast.ClassDef):
-                names.add(node.name)
-            elif sets_names and (isinstance(node, ast.Expr) or _is_assigned(node)):
-                names.update(re.findall(r"^\w+\b(?!\()", ast.unparse(node)))  # x = , x.update()
-        for name in names - {""}:
-            found[name].append(statement)
-    return dict(found)
-
-
-def _is_assigned(node: ast.AST) -> bool:
-    return isinstance(getattr(node, "ctx", None), ast.Store)
-
-
-def _find_import(importer: Path, dotted: str) -> tuple[Path, list[str]] | None:
-    """The file of yours that a dotted name leads into, and the rest of that name."""
-    parts = dotted.lstrip(".").split(".")
-    level = len(dotted) - len(dotted.lstrip("."))
-    folders = [importer.resolve().parents[level - 1]] if level else list(map(Path, sys.path))
-    for length in range(len(parts), -bool(level), -1):
-        files = [folder.joinpath(*parts[:length], "__init__.py") for folder in folders]
-        files += [Path(f"{file.parent}.py") for file in files if length]
-        if loaded := not level and sys.modules.get(".".join(parts[:length])):
-            files = [Path(getattr(loaded, "__file__", None) or "")]
-        for file in filter(os.path.isfile, files):
-            return (file, parts[length:]) if _is_yours(file) else None
-    return None
-
-
-def _call_at(file: Path, line: int) -> list[ast.AST]:
-    """The arguments of a call at the top level, or else the function in which it stands."""
-    for statement in _statements(file):
-        if statement.lineno <= line <= (statement.end_lineno or 0):
-            if isinstance(statement, ast.FunctionDef):
-                return [statement]
-            return [node for node in ast.walk(statement) if isinstance(node, ast.keyword)]
-    return []
-
-
-def _computed_defaults(file: Path) -> Iterator[tuple[str, ast.AST]]:
-    for call in itertools.chain(*map(ast.walk, _statements(file))):
-        if isinstance(call, ast.Call) and "FLAGS." in ast.unparse(call.func):
-            options = {getattr(word, "value", None) for word in call.args}
-            named = [action.dest for action in FLAGS._actions if options & {*action.option_strings}]
-            for keyword in call.keywords:
-                name = named[0] if named and keyword.arg == "default" else keyword.arg
-                if name and not isinstance(keyword.value, ast.Constant):
-                    yield name, keyword.value
 
 
 # ---- Files ---------------------------------------------------------------------------------------
@@ -1578,6 +1503,10 @@ def _is_at(file: IO, path: Path) -> bool:
 # ==== 6. Ranks in step, launching and flags =======================================================
 
 
+_TASK = ["build_model", "load_datasets", "collate", "compute_metrics", "build_optimizer"]
+_TASK += ["lr_factor", "fit", "shards"]
+
+
 def gather(value: Any) -> list[Any]:
     """Every rank's value, on every rank."""
     values = [None] * dist.get_world_size()
@@ -1637,12 +1566,14 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
 
 
 def _train(job: Job, device: torch.device, args: argparse.Namespace) -> dict[str, Any]:
-    recipe = vars(args).pop("_recipe", {})
+    flags = {name: vars(args)[name] for name in vars(args).pop("_your_flags", [])}
+    _your_files()  # reads them now, since you may edit them while the data loads
     datasets = _load_in_turn(job, args)
     _seed_noise(_first_seed(args.seed), device)
     model = _prepare_model(device, args)
-    classes = {type(part) for part in [*datasets, *model.modules()]}  # as from a registry
-    recipe = _agree_on_recipe(_recipe_of_code(classes) | recipe, datasets, args)
+    task = [globals()[name] for name in _TASK]
+    task += {type(part) for part in [*datasets, *model.modules()]}  # a registry may have given them
+    recipe = _agree_on_recipe(_recipe_of_code(task, flags), datasets, args)
     with ExitStack() as held:
         checkpoint = _Checkpoint(recipe, args, held)
         run = Run(model, datasets, job, device, args, checkpoint)
@@ -1717,7 +1648,9 @@ def _prepare_process(job: Job, args: argparse.Namespace) -> torch.device:
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if len(gpus) > 1 and job.local_rank == 0:
-        _warn(f"{torch.cuda.device_count()} GPUs are visible, and some stay idle. Start more ranks.")
+        _warn(
+            f"{torch.cuda.device_count()} GPUs are visible, and some stay idle. Start more ranks."
+        )
     _share_cores(job)
     # The first optimizer imports modules that hold on to the process group, if there is one by
     # then. Its threads would outlive the interpreter, and now and then abort a finished run.
@@ -2005,7 +1938,7 @@ def parse_args() -> argparse.Namespace:
     parser.set_defaults(**{name: FLAGS.get_default(name) for name in FLAGS._defaults})  # yours win
     args = parser.parse_args()
     scripts = {action.dest for action in parser._actions if action not in FLAGS._actions}
-    args._yours = sorted(vars(args).keys() - scripts)
+    args._your_flags = sorted(vars(args).keys() - scripts)
     return args
 
 
@@ -2015,18 +1948,14 @@ def main(**functions: Callable) -> None:
     They replace the script's. So if yours calls the one that it replaces, get that one first, with
     `from ddp_mnist import fit as scripts_fit`. Only `worker` may simply call ddp_mnist.worker.
     """
-    task = ["build_model", "load_datasets", "collate", "compute_metrics", "build_optimizer"]
-    names = [*task, "lr_factor", "fit", "shards", "worker"]
-    if unknown := sorted(functions.keys() - names):
-        raise TypeError(f"main() takes no {', '.join(unknown)}. It takes {', '.join(names)}.")
+    if unknown := sorted(functions.keys() - {*_TASK, "worker"}):
+        names = ", ".join(_TASK)
+        raise TypeError(f"main() takes no {', '.join(unknown)}. It takes {names} and worker.")
     args = parse_args()
     job = _plan_job(args.nprocs, args.device)
     if args.batch_size < job.world_size:
         sys.exit(f"error: --batch-size is global, and must be at least the {job.world_size} ranks.")
-    # A spawned rank is a new process, and gets nothing but `args`.
-    args._functions = functions
-    ours = [functions.get(name) or globals()[name] for name in names]
-    args._recipe = _recipe_of_code(ours, sys._getframe(1), args)
+    args._functions = functions  # a spawned rank is a new process, and gets nothing but `args`
     if job.launcher == "python":
         try:
             pickle.dumps(functions)
@@ -2073,7 +2002,8 @@ def _load_digits(args: argparse.Namespace) -> tuple[Digits, Digits]:
     try:
         train, test = (MNIST(args.data_dir, train, download=True) for train in (True, False))
     except Exception as error:
-        if not isinstance(error, TimeoutError | ConnectionError) and "Error downl" not in str(error):
+        is_offline = "Error downloading" in str(error)  # torchvision has tried every mirror
+        if not is_offline and not isinstance(error, TimeoutError | ConnectionError | HTTPException):
             advice = "Delete a damaged file there, or give another --data-dir."
             raise Stop(f"cannot use {folder} ({error!r}). {advice}") from None
         problem = f"cannot download MNIST ({' '.join(str(error).split())})."
