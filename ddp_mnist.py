@@ -55,7 +55,6 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
-from http.client import HTTPException
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
@@ -1995,20 +1994,26 @@ class Digits(Dataset):
 def _load_digits(args: argparse.Namespace) -> tuple[Digits, Digits]:
     if args.dataset == "synthetic":
         return draw_digits(2560, seed=0), draw_digits(1000, seed=1)
-    from torchvision.datasets import MNIST  # slow to import, so only where it is needed
+    from torchvision.datasets import mnist, utils  # slow to import, so only where it is needed
 
-    folder = args.data_dir / "MNIST/raw"
-    socket.setdefaulttimeout(min(10, args.timeout / 6))  # the download has no timeout of its own
+    raw = args.data_dir / "MNIST/raw"
+    socket.setdefaulttimeout(min(5, args.timeout / 6))  # the download has no timeout of its own
     try:
-        train, test = (MNIST(args.data_dir, train, download=True) for train in (True, False))
+        train, test = (mnist.MNIST(args.data_dir, train, download=True) for train in (True, False))
     except Exception as error:
-        is_offline = "Error downloading" in str(error)  # torchvision has tried every mirror
-        if not is_offline and not isinstance(error, TimeoutError | ConnectionError | HTTPException):
-            advice = "Delete a damaged file there, or give another --data-dir."
-            raise Stop(f"cannot use {folder} ({error!r}). {advice}") from None
+        for name, md5 in mnist.MNIST.resources:  # torchvision doesn't say which file is at fault
+            try:
+                if (path := raw / name[:-3]).exists():
+                    mnist.read_sn3_pascalvincent_tensor(path)
+                elif (path := raw / name).exists():
+                    assert utils.check_md5(path, md5)
+            except Exception:
+                raise Stop(f"{path} is damaged. Delete it, and run again.") from None
+        if isinstance(error, OSError) and error.filename:
+            raise Stop(f"cannot use {raw} ({error}). Give another --data-dir.") from None
         problem = f"cannot download MNIST ({' '.join(str(error).split())})."
         stop = _Offline if args.dataset == "auto" else Stop
-        raise stop(f"{problem} Put its archives in {folder}.") from None
+        raise stop(f"{problem} Put its archives in {raw}.") from None
     finally:
         socket.setdefaulttimeout(None)
     return Digits("mnist", train.data, train.targets), Digits("mnist", test.data, test.targets)

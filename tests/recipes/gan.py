@@ -65,12 +65,10 @@ def fit(run: Run) -> None:
         fake = generator(torch.randn(len(real), NOISE, device=run.device))
         return F.softplus(-discriminator.module(fake))
 
-    # DDP regroups its gradients after its first backward pass, which on 3 or more ranks changes
-    # their rounding. Spend that pass before the resume, which then replaces what it did to buffers.
-    first = [run.first_batch()]
-    backward(run, discriminator, d_losses, first)
-    backward(run, generator, g_losses, first)
     run.resume(g_optimizer, d_optimizer=d_optimizer, ema=ema)
+    # DDP's first pass rounds differently from the later ones, so a resume is exact only with these.
+    run.warm_up(generator)
+    run.warm_up(discriminator)
 
     for epoch in run.epochs():
         for step in run.steps(epoch):

@@ -4,12 +4,16 @@ pip install scikit-learn
 python imbalanced_classifier.py --epochs 50 --checkpoint run.pt
 
 The data is generated: put yours in load_datasets. The learning rate is halved when the score
-stalls. The best weights go to --best.
+stalls. The best weights go to --best. With --balance, a sampler draws all classes equally often, in
+place of the weights.
 """
 
 import argparse
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import make_classification
@@ -20,23 +24,46 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import TensorDataset
 
 import ddp_mnist
-from ddp_mnist import FLAGS, Run, build_optimizer, emit
+from ddp_mnist import FLAGS, Job, Run, build_optimizer, emit
+from ddp_mnist import shards as shuffled_shards
 
 FLAGS.add_argument("--patience", type=int, default=3, help="epochs to wait for a better score")
 FLAGS.add_argument("--best", type=Path, default="best.pt", help="the file for the best weights")
+FLAGS.add_argument("--balance", action="store_true", help="sample by class, and don't weight")
+FLAGS.add_argument("--max-steps", type=int, default=10**9, help="stop for good after so many")
+TRAIN, TEST = slice(1500), slice(1500, None)
 
 
-def load_datasets(args: argparse.Namespace) -> tuple[TensorDataset, TensorDataset]:
+@cache
+def read_data() -> tuple[Tensor, Tensor, Tensor]:
+    """Features, labels and weights. Each sample has the weight of its class."""
     shares = [0.85, 0.1, 0.05]
     x, y = make_classification(2000, n_informative=5, n_classes=3, weights=shares, random_state=0)
     features, labels = torch.tensor(x).float(), torch.tensor(y)
-    train, test = slice(1500), slice(1500, None)
-    counts = labels[train].bincount()
-    weights = (counts.float().mean() / counts)[labels]  # each sample carries that of its class
+    counts = labels[TRAIN].bincount()
+    return features, labels, (counts.float().mean() / counts)[labels]
+
+
+def load_datasets(args: argparse.Namespace) -> tuple[TensorDataset, TensorDataset]:
+    features, labels, weights = read_data()
+    if args.balance:  # or the rare classes would be favoured twice
+        weights = torch.ones_like(weights)
     return (
-        TensorDataset(features[train], labels[train], weights[train]),
-        TensorDataset(features[test], labels[test], weights[test]),
+        TensorDataset(features[TRAIN], labels[TRAIN], weights[TRAIN]),
+        TensorDataset(features[TEST], labels[TEST], weights[TEST]),
     )
+
+
+def shards(size: int, steps: range, job: Job, args: argparse.Namespace) -> Iterator[list[int]]:
+    """All ranks draw one batch from (seed, step) and take their parts, so a resume is exact."""
+    if not args.balance:
+        yield from shuffled_shards(size, steps, job, args)
+        return
+    _, _, weights = read_data()
+    ends = weights[TRAIN].double().cumsum(0).numpy()  # each sample gets a stretch of this line
+    for done in steps:
+        points = np.random.RandomState([args.seed, done]).uniform(0, ends[-1], args.batch_size)
+        yield ends.searchsorted(points)[job.rank :: job.world_size].tolist()
 
 
 def build_model() -> nn.Module:
@@ -55,14 +82,18 @@ def fit(run: Run) -> None:
     optimizer = build_optimizer(run.model, run.args)
     scheduler = ReduceLROnPlateau(optimizer, mode="max", factor=0.5, patience=1)
     run.resume(optimizer, scheduler=scheduler)
+    if run.step >= run.args.max_steps:  # a rerun would otherwise train on after the `return` below
+        return
     if run.args.compile:
         run.model_with_loss.compile()
     ddp = DistributedDataParallel(run.model_with_loss, gradient_as_bucket_view=True)
 
     for epoch in run.epochs():
-        for _ in run.steps(epoch):
+        for step in run.steps(epoch):
             run.backward(ddp)
             optimizer.step()
+            if step >= run.args.max_steps:
+                return
 
         # F1 is no mean over samples, so it needs all of them. Every rank gets the same score.
         metrics = run.test(epoch, keep=["label", "prediction"])
@@ -84,4 +115,5 @@ if __name__ == "__main__":
         build_model=build_model,
         compute_metrics=compute_metrics,
         fit=fit,
+        shards=shards,
     )

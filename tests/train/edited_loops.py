@@ -1,24 +1,30 @@
-"""The loop as a real function with room for a test's lines, in today's spelling and in that of release f72c489.
+"""Run ddp_mnist.main in real ranks, with a test's own functions, and with its lines in the loop."""
 
-It runs through main(), in the process group that is there: the pool's three ranks, or a group of one.
-"""
-
+import os
+import pickle
 import random
+import signal
+import sys
+import uuid
 from argparse import Namespace
 from functools import partial
-from unittest import mock
+from pathlib import Path
 
+import forked
 import numpy as np
 import torch
-from harness import records
-from rank_pool import run_main
+from harness import free_port, records, wait_until
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from training import checkpoint
 
 import ddp_mnist
 
 # A test's lines are functions of `now`, which holds the loop's variables. They may return one of these.
 CONTINUE, BREAK, RETURN = JUMPS = "continue", "break", "return"
+TASK = "build_model load_datasets collate compute_metrics build_optimizer lr_factor fit shards".split()  # noqa: SIM905
+SCRIPTS = Namespace(**{name: getattr(ddp_mnist, name) for name in TASK})  # main() replaces them in ddp_mnist
+now = Namespace(seen={}, others={}, ddp_options={})  # each rank has its own. A run's result has what it has `seen`
 
 
 def at(steps, action):
@@ -30,56 +36,56 @@ def nothing(now):
     pass
 
 
+def see(key, value):
+    """For a task's functions, which are not given `now`."""
+    now.seen.setdefault(key, []).append(value)
+
+
+def sigterm(*_):
+    """One rank gets it, and the others must learn of it."""
+    if torch.distributed.get_rank() == min(1, torch.distributed.get_world_size() - 1):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def sigterm_at(step):
+    return at([step], sigterm)
+
+
 def update(now):
     now.optimizer.param_groups[0]["lr"] = now.run.args.lr * ddp_mnist.lr_factor(now.run.step, now.run.total)
     now.optimizer.step()
 
 
-def loop(now, lines):
+LINES = dict.fromkeys(["top", "resumed", "epoch_start", "step_start", "after_backward"], nothing) | {
+    "resume": lambda now: now.run.resume(now.optimizer, **now.others),
+    "steps": lambda now: now.run.steps(now.epoch),
+    "backward": lambda now: setattr(now, "loss", now.run.backward(now.ddp, now.others.get("scaler"))),
+    "update": update,
+    "step_end": nothing,
+    "test": lambda now: now.run.test(now.epoch, keep=[]),
+    "epoch_end": nothing,
+}
+
+
+def loop(lines, run):
     def run_lines(*places):
-        results = (lines.get(place, nothing)(now) for place in places)
+        results = (lines[place](now) for place in places)
         return next((result for result in results if isinstance(result, str)), None)
 
+    now.run, now.optimizer = run, ddp_mnist.build_optimizer(run.model, run.args)
     if run_lines("top", "resume", "resumed") == RETURN:
         return
-    now.ddp = DistributedDataParallel(now.run.model_with_loss, gradient_as_bucket_view=True)
-    for epoch in now.run.epochs():
-        now.epoch = epoch
+    now.ddp = DistributedDataParallel(run.model_with_loss, gradient_as_bucket_view=True, **now.ddp_options)
+    for now.epoch in run.epochs():
         run_lines("epoch_start")
         for _ in lines["steps"](now):
-            jump = run_lines("step_start", "backward", "after_backward", "update", "after_step", "step_end")
+            jump = run_lines("step_start", "backward", "after_backward", "update", "step_end")
             if jump == RETURN:
                 return
             if jump == BREAK:
                 break
         if run_lines("test", "epoch_end") == BREAK:
             break
-
-
-LINES = {
-    "resume": lambda now: now.run.resume(now.optimizer, **now.others),
-    "steps": lambda now: now.run.steps(now.epoch),
-    "backward": lambda now: setattr(now, "loss", now.run.backward(now.ddp, now.others.get("scaler"))),
-    "update": update,
-    "test": lambda now: now.run.test(now.epoch, keep=[]),
-}
-RELEASED_LINES = LINES | {
-    "resume": nothing,
-    "backward": lambda now: setattr(now, "loss", ddp_mnist._accumulate_gradients(now.ddp, now.run)),
-    "after_step": lambda now: now.run.after_step(now.loss),
-}
-
-
-def fit(now, lines, run):
-    now.run, now.optimizer = run, ddp_mnist.build_optimizer(run.model, run.args)
-    loop(now, LINES | lines)
-
-
-def released_train(now, lines, model, dataset, job, device, args, test_set, report):
-    now.optimizer = ddp_mnist.build_optimizer(model, args)
-    now.run = run = ddp_mnist._Run(model, now.optimizer, dataset, test_set, job, device, args, report)
-    loop(now, RELEASED_LINES | lines)
-    return run.step, (run.step - run.start) * args.batch_size / run.training_seconds
 
 
 class Noisy(list):
@@ -90,21 +96,108 @@ class Noisy(list):
         return inputs + self.shift + 0.01 * (torch.rand(1) + random.random() + np.random.rand()), label
 
 
+SAMPLES = [(row, int(row[0] > 0)) for row in torch.randn(48, 6, generator=torch.Generator().manual_seed(0))]
+
+
 def build_model():
     return nn.Sequential(nn.Linear(6, 300), nn.Dropout(), nn.Linear(300, 2))
 
 
-def train(spelling="fit", *flags, to="c", functions=None, **lines):
-    """Three epochs of four steps, with a save at step 10 and at each epoch's end."""
-    data = torch.randn(48, 6, generator=torch.Generator().manual_seed(0))
-    now = Namespace(samples=Noisy((row, int(row[0] > 0)) for row in data), seen={}, others={})
-    given = {"fit": partial(fit, now, lines), "build_model": build_model, "load_datasets": lambda _: [now.samples] * 2}
+def be_a_rank(program, flags, log):
+    sys.argv = ["program", "--device=cpu", "--timeout=60", *flags]
+    try:
+        program()
+    finally:
+        now.seen["sigterm is default"] = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        Path(f"{log}.seen").write_bytes(pickle.dumps(now.seen))
+
+
+class Ranks:
+    """They have no launcher to end them, so each must end by itself. {rank} in a flag is filled in."""
+
+    def __init__(self, program, *flags, ranks=3):
+        self.logs = [f".{uuid.uuid4().hex}" for _ in range(ranks)]
+        job = dict(WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+        self.pids = []
+        for rank, log in enumerate(self.logs):
+            env = {key: str(value) for key, value in (job | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            mine = [str(flag).replace("{rank}", str(rank)) for flag in flags]
+            self.pids.append(forked.start(partial(be_a_rank, program, mine, log), log, env))
+
+    def read(self, suffix):
+        return [path.read_bytes() for log in self.logs if (path := Path(f"{log}.{suffix}")).exists()]
+
+    out = property(lambda self: "".join(x for x in self.read("out")[0].decode().splitlines(True) if "[Gloo]" not in x))
+    err = property(lambda self: b"".join(self.read("err")).decode())
+    lines = property(lambda self: records(self.out, "epoch="))
+    seen = property(lambda self: self.by_rank[0])
+
+    def __repr__(self):
+        return f"{self.out}\n{self.err[-5000:]}"
+
+    def wait(self):
+        def ended(pid):
+            return [] if (code := forked.exit_code(pid)) is None else [code]
+
+        self.codes = [wait_until(partial(ended, pid), 120, self.__repr__)[0] for pid in self.pids]
+        self.by_rank = [pickle.loads(data) for data in self.read("seen")]
+        self.sigterm_is_default = all([seen.pop("sigterm is default") for seen in self.by_rank])
+        return self
+
+    @property
+    def done(self):
+        assert not any(self.codes), self
+        return records(self.out, "done")[0]
+
+    def fails(self, *phrases):
+        assert all(self.codes) and all(phrase in self.err for phrase in phrases), self
+        return self
+
+    def refuses(self, *phrases):
+        """A user's mistake gets one message, and no traceback."""
+        assert "Traceback" not in self.fails(*phrases).err and self.err.count("error:") == 1, self
+        return self
+
+
+def start(*flags, ranks=3, to="c", data=None, test_set=None, setup=None, **given):
+    """Three epochs of four steps, with a save at step 10 and at each epoch's end.
+
+    A keyword is a function for main(), or else a place in the loop. Without places, the script's own `fit` runs.
+    """
+    lines = {place: given.pop(place) for place in LINES if place in given}
+
+    def load_datasets(_):
+        samples = sys.modules[__name__].now.samples = Noisy(SAMPLES) if data is None else data
+        return samples, samples if test_set is None else test_set
+
+    def program():
+        if setup:
+            setup()
+        ours = {"build_model": build_model, "load_datasets": load_datasets}
+        ddp_mnist.main(**ours | ({"fit": partial(loop, LINES | lines)} if lines else {}) | given)
+
     sizes = ["--batch-size=12", "--micro-batch-size=3", "--epochs=3", "--checkpoint-every=10"]
-    with mock.patch.dict(vars(ddp_mnist)):  # main() replaces the script's functions for good
-        if spelling == "train":
-            ddp_mnist.train = partial(released_train, now, lines)
-        main = partial(ddp_mnist.main, **given | (functions or {}))
-        result = run_main(ddp_mnist, main, *sizes, *[f"--checkpoint={to}"] * bool(to), *flags)
-    model = now.run.model if "run" in now else None
-    vars(result).update(seen=now.seen, others=now.others, model=model, lines=records(result.out, "epoch="))
+    return Ranks(program, *sizes, *[f"--checkpoint={to}"] * bool(to), *flags, ranks=ranks)
+
+
+def attempt(*flags, **options):
+    return start(*flags, **options).wait()
+
+
+def train(*flags, **options):
+    """A run that must end well."""
+    assert (result := attempt(*flags, **options)).done
+    return result
+
+
+def saved_step(path="c"):
+    return checkpoint(path)["step"] if os.path.exists(path) else None
+
+
+def assert_stopped_at(result, step):
+    assert result.refuses(f"stopped by SIGTERM at step {step} ") and saved_step() == step, result
+
+
+def interrupt(step, *flags, **options):
+    assert_stopped_at(result := attempt(*flags, step_start=sigterm_at(step), **options), step)
     return result
