@@ -2,54 +2,61 @@
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.9", "torchvision>=0.24", "tqdm"]
 # ///
-"""Save model(a, b) for many inputs a and one fixed b, on every GPU, and lose no output.
+"""Save model(a, b) for many inputs a and one fixed b, on every GPU, with no output lost or stale.
 
 The usual workers-and-queue script exits 0 with outputs missing, hangs, or leaves orphans. Here the
 main process watches its workers while it feeds them, and counts the files at the end. A bad input
-is named, any other fault ends the run, and a rerun does only what is missing.
+is named, and any other fault ends the run. A rerun does only the inputs that are missing or have
+changed, and stops if the task has changed.
 
     python multi_gpu_inference.py              # a demo: find a template in generated images
     python multi_gpu_inference.py --inputs DIR [--shared FILE] --out-dir DIR
     srun python multi_gpu_inference.py ...     # or torchrun: each copy takes a share
 
-Part 1 is your task: edit it, or import run() and pass your own. Part 2 is the queue and the two
-loops around it. Part 3 is the machinery. The demo comes last, and can be deleted.
+Part 1 is your task: edit it, or import run() and pass your own. Part 2 has run() and the two loops.
+You can stop there. The rest is one batch (3), the output folder (4), noticing an edit (5), values
+between processes (6) and launching (7). The demo comes last, and can be deleted.
 """
 
 import argparse
+import ast
+import copyreg
+import dis
 import errno
 import faulthandler
 import gc
 import hashlib
+import importlib.util
 import io
 import itertools
 import json
-import math
+import logging
 import mmap
+import multiprocessing as mp
 import os
 import pickle
-import queue
 import random
 import re
-import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
+import traceback
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from contextlib import contextmanager, suppress
-from functools import partial
-from multiprocessing.connection import Connection
-from multiprocessing.queues import Queue
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from multiprocessing import connection
 from pathlib import Path
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.multiprocessing as mp
 import torch.nn.functional as F
 from PIL import Image, ImageOps, ImageSequence
 from torch import Tensor, nn
@@ -86,17 +93,33 @@ def load_tensor(path: Path) -> Any:
     if path.suffix.lower() == ".pt":
         # Never run pickled code, although torch's own message advises it.
         with suppress(pickle.UnpicklingError, EOFError, TypeError):
-            return _map_arrays(Tensor.to_dense, torch.load(path, "cpu", weights_only=True))
+            return map_arrays(Tensor.to_dense, torch.load(path, "cpu", weights_only=True))
         raise ValueError("it is damaged, or holds something other than tensors")
     if path.suffix.lower() == ".npy":
-        return _as_tensor(np.load(path, allow_pickle=False))
-    return _load_image(path)
+        return as_tensor(np.load(path, allow_pickle=False))
+    return load_image(path)
+
+
+def load_image(path: Path) -> Tensor:
+    """Upright RGB on white, as (3, height, width) in [0, 1]. Only grey keeps 16 bits."""
+    # Given a path, Pillow would map an uncompressed TIFF into memory, and turn it wrongly.
+    with open(path, "rb") as stream:
+        file = Image.open(stream)
+        check_image(file)
+        image = ImageOps.exif_transpose(file)
+    if image.mode[0] in "IF":  # convert() would clip 16-bit and float images
+        grey = np.array(image, np.float32)
+        grey[grey == image.info.get("transparency")] = 65535
+        return torch.from_numpy(grey / (1 if image.mode == "F" else 65535)).repeat(3, 1, 1)
+    if image.has_transparency_data:  # what lies under a clear pixel is mostly black, like the ink
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1) / 255
 
 
 def encode_output(output: Any) -> bytes:
     """The file for one input's output, which is on the CPU. An empty one is redone by a rerun.
 
-    Nothing checks outputs for NaN. To do so, raise an error here: that fails only this input.
+    If the model gives NaN, NaN is saved. To prevent that, raise here: it fails only this input.
     """
     file = io.BytesIO()
     torch.save(output, file)
@@ -106,23 +129,43 @@ def encode_output(output: Any) -> bytes:
 # ==== 2. The loops: the main process feeds a queue, and a worker on each GPU empties it ===========
 
 
-class Job(NamedTuple):
-    """This process's place among the copies of the script that were launched."""
-
-    launcher: str = "python"
-    rank: int = 0
-    world_size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
-    gpus_bound: bool = False  # the GPUs that this process sees are its alone
-
-
 class Stop(Exception):
-    """Ends the run with a message."""
+    """Ends the run with a message.
+
+    If the run got to its end, but some inputs have no output, `counts` is what run() would have
+    returned, and `failures` has each such name with its cause. Otherwise both are empty.
+    """
+
+    def __init__(self, message: str = "", counts: dict | None = None, failures: dict | None = None):
+        super().__init__(message)
+        self.counts = counts or {}
+        self.failures = failures or {}
 
 
 class Unsuitable(Exception):
     """Fails one input. The others go on."""
+
+
+class Task(NamedTuple):
+    """All that decides an input's output. The workers get it, and the folder is tied to it."""
+
+    model: Any
+    b: Any
+    load: Callable[[Path], Any]
+    collate: Callable[[list], Any] | None
+    encode: Callable[[Any], bytes]
+    seed: int
+
+
+@dataclass
+class Item:
+    """One input, on its way to its output."""
+
+    name: str
+    source: str | bytes  # a file's path, or a value as a pickle
+    stamp: tuple[str, str] = "", ""  # digests of its contents and, for a file, of its status
+    failure: str = ""
+    warning: str = ""
 
 
 def run(
@@ -142,621 +185,166 @@ def run(
     seed: int = 0,
     timeout: float = 120,  # seconds without progress after which a worker prints its stack
     total: int | None = None,  # the number of inputs, for the progress bar
-    already_split: bool = False,  # under a launcher: `inputs` is this copy's own share
+    already_split: bool | None = None,  # under a launcher: is `inputs` this copy's own share?
+    force: bool = False,  # keep the outputs that are there, although the task has changed
 ) -> dict[str, float]:
     """Write out_dir/<name><suffix> for each (name, input or path). Raises Stop if any is missing.
 
-    A rerun knows an input by its name alone, and the model by its state_dict() alone. So it can
-    miss a change to inputs, code, quantised weights, or a pipeline in the module. Use a new folder.
+    Workers are new processes that import your file, so pass settings with functools.partial. Each
+    call of the model, but not of load or collate, is seeded by `seed` and its inputs' names.
 
-    Workers are new processes, and don't see globals that you set at run time: pass settings with
-    functools.partial. They share one copy of a module's weights, but each calls a function anew.
-    Each call of the model, but not of load or collate, is seeded by `seed` and its inputs' names.
-
-    collate(inputs) makes one batch of a list, in a worker, and never in two threads at once. Row i
-    is saved for input i, so keep the order. Sorting the list in place is noticed, but sorting a
-    copy is not. With collate, inputs may be anything that can be pickled, and only a Path goes
-    through `load`. Whatever in the batch has a .to() is moved by it, and other mappings reach the
-    model as plain dicts. If collate pads, outputs per token include the padding.
-
-    Under a launcher, each copy takes inputs[rank::world_size], so all need the same order. If one
-    rank calls this alone, it too does only its share, unless you give already_split=True.
+    collate(inputs) makes one batch of a list, in one thread of a worker. Row i is saved for input
+    i, so keep the order: sorting the list in place is noticed, but sorting a copy is not. With
+    collate, inputs may be anything that can be pickled, and only a Path goes through `load`.
+    Whatever in the batch has a .to() is moved by it, and other mappings reach the model as plain
+    dicts. If collate pads, outputs per token include the padding.
     """
     job = find_job()
+    if job.world_size > 1 and not already_split:
+        if already_split is None:
+            raise Stop(f"this is one of {job.world_size} copies. {HOW_TO_SPLIT}")
+        inputs = itertools.islice(inputs, job.rank, None, job.world_size)
+        total = total and len(range(job.rank, total, job.world_size))
     gpus = own_gpus(job, device)
     nprocs = nprocs or len(gpus) or (2 if job.launcher == "python" else 1)
-    if not already_split:
-        inputs = itertools.islice(inputs, job.rank, None, job.world_size)
-        total = total and math.ceil(total / job.world_size)
-    task = _Task(
-        model=build_model if model is None else model,
-        load=load or load_tensor,
-        collate=collate,
-        encode=encode or encode_output,
-        suffix=OUTPUT_SUFFIX if suffix is None else suffix,
-        readers=readers,
-        timeout=timeout,
-        seed=seed,
-    )
-    outputs = _Outputs(Path(out_dir), task, job, nprocs, total)
-    with outputs.bar:
-        _feed_workers(inputs, batch_size, _share(b), gpus, outputs)
-    return outputs.check()
+    crew = Crew(job, gpus, nprocs, readers, timeout)
+    model = build_model if model is None else model
+    task = Task(model, plain_b(b), load or load_tensor, collate, encode or encode_output, seed)
+    folder = Folder(Path(out_dir), OUTPUT_SUFFIX if suffix is None else suffix)
+    ledger = Ledger(folder, task, tqdm(total=total, disable=job.rank > 0 or None, leave=False))
 
-
-def _feed_workers(
-    inputs: Iterable[tuple[Any, Any]], batch_size: int, b: Any, gpus: range, outputs: "_Outputs"
-) -> None:
-    """Nothing here blocks for long without workers.join(), which raises if a worker has failed."""
-    nprocs = len(outputs.progress)
-    parcel = _send_task(outputs, _digest_of_b(b), nprocs)
-    if not isinstance(outputs.task.model, nn.Module):  # the model that was built here is garbage
-        gc.collect()
-        torch.cuda.empty_cache()
-    # The queue carries bytes. Queued tensors would use up shared memory and file descriptors.
-    batches = mp.get_context("spawn").Queue(2 * nprocs)  # bounded, or the inputs would fill memory
-    batches.cancel_join_thread()  # or exiting would wait for ever to flush to dead workers
-    job, seed = outputs.job, outputs.task.seed
-    args = job, gpus, seed, parcel, batches, _PackedB(b), outputs.progress, outputs.folder
-    workers = mp.spawn(worker, args, nprocs, join=False, daemon=True)
-    parcel.close()  # the workers have it now
-
-    def put(batch: list[tuple[str, Any]]) -> None:
-        data = pickle.dumps(batch)
-        while not workers.join(0):
-            outputs.show_progress()
-            with suppress(queue.Full):
-                return batches.put(data, timeout=0.1)
-        raise Stop("the workers exited before the work was done.")
-
-    with outputs.guarded(b), _ending(workers):
+    with ledger.bar, Workers(crew, task, ledger, force) as workers:
+        # Nothing here waits but workers.listen(), which raises if a worker has failed or died.
         batch = []
-        for name, item in inputs:
-            if entry := outputs.to_do(name, item):
-                batch.append(entry)
+        for name, value in inputs:
+            if item := ledger.to_do(name, value):
+                batch.append(item)
             if len(batch) == batch_size:
-                put(batch)
+                workers.put(batch)
                 batch = []
-            workers.join(0)  # a slow producer must not hide a dead worker
+            if time.time() > workers.heard_at + 0.1:  # a slow producer must not hide a dead worker
+                workers.listen(timeout=0)
         if batch:
-            put(batch)
-        for _ in range(nprocs):
-            put([])  # an empty batch dismisses one worker
-        batches.close()
-        while not workers.join(0.1):
-            outputs.show_progress()
-    outputs.show_progress()
+            workers.put(batch)
+        workers.finish()
+    return ledger.check(job)
 
 
-def worker(
-    index: int,
-    job: Job,
-    gpus: range,
-    seed: int,
-    weights: Connection | Queue,
-    tasks: Queue,
-    b: Any,
-    progress: Tensor,
-    out_dir: Path,
+def work(
+    task: Task, folder: "Folder", device: torch.device, readers: int, queue: Any, report: Callable
 ) -> None:
-    """While the model runs on one batch, threads read the next and write the last."""
-    parcel, batches = weights, tasks  # the parcel holds the model and your functions
-    with _worker_process(index, job, gpus, len(progress)) as device:
-        task = _receive_task(parcel, seed, device)
-        own_b = _map(lambda tensor: tensor.to(device), b)
-        versions_of_b = [(tensor, tensor._version) for tensor in _tensors(own_b)]
-        manifest = task.manifest
+    """A worker's loop. While the model runs on a batch, threads read the next and save the last."""
+    reader, writer = threads(1, device), threads(1, device)
+    map_loads: Callable = threads(readers, device).map if readers > 1 else map
+    versions_of_b = [(tensor, tensor._version) for tensor in tensors_in(task.b)]  # no public name
 
-        def write(results: list[_Result], inputs: int) -> None:
-            for result in results:
-                _write_output(Path(f"{out_dir}/{result.name}{task.suffix}"), result, task.encode)
-            # Restarting the clock for --timeout stalls every thread, so do it once a second.
-            if int(time.time()) > progress[index, _LAST_DONE_AT]:
-                faulthandler.dump_traceback_later(task.timeout, file=2)
-            progress[index, _INPUTS_DONE] += inputs
-            progress[index, _LAST_DONE_AT] = time.time()
+    def read_next() -> tuple[list[Item], list[Group]]:
+        batch = pickle.loads(queue.get())
+        return batch, read(task, batch, device, map_loads)
 
-        progress[index, _READY_AT] = time.time()
-        writer = _threads(1, device)
-        writing = writer.submit(write, [], 0)
-        for groups, inputs in _read_ahead(batches, task, device, progress[index]):
-            results = []
-            for group, a in groups:
-                results += _infer(task, group, a, own_b, device)
+    def compute(groups: list[Group]) -> Iterator[Group]:
+        for items, a in groups:
+            if (output := infer(task, items, a, device)) is not None:
+                yield items, output
+            elif len(items) > 1:
+                for item in items:  # each alone, and read anew: the first try may have edited it
+                    yield from compute(reader.submit(read, task, [item], device, map).result())
+
+    def save(batch: list[Item], outputs: list[Group]) -> None:
+        write(task, outputs, folder)
+        report([replace(item, source="") for item in batch])
+
+    reading = reader.submit(read_next)
+    writing = writer.submit(report, [])
+    try:
+        while True:
+            batch, groups = reading.result()
+            if not batch:
+                return writing.result()
+            reading = reader.submit(read_next)
+            outputs = list(compute(groups))
             if any(tensor._version != version for tensor, version in versions_of_b):
-                raise Stop(_WROTE_TO_B)
-            if results and manifest:  # only now, so that a failed first try leaves the folder free
-                claim(out_dir, manifest, None)
-                manifest = None
+                raise Stop(WROTE_TO_B)
             writing.result()  # one batch at a time, so that a slow disk can't fill the memory
-            writing = writer.submit(write, results, inputs)
-        writing.result()
-        if gpus and _digest_of_b(own_b) != _digest_of_b(b):  # the main process can't see this copy
-            raise Stop(_B_HAS_CHANGED)
-
-
-# ==== 3. Machinery: the output folder, reading, writing and launching =============================
-
-# ---- The main process ----------------------------------------------------------------------------
-
-OUTPUT_FORMAT = 1
-MANIFEST = ".manifest.json"
-_INPUTS_DONE, _READY_AT, _LAST_DONE_AT, _REORDERED = range(4)  # in a worker's row of `progress`
-_WROTE_TO_B = "the model wrote to b in place. Use b.clone()."
-_B_HAS_CHANGED = f"{_WROTE_TO_B} Any output of this run may be wrong."
-_HOW_TO_REACH_WORKERS = (
-    "Define your classes and functions at the top level of a file: not as lambdas, in a notebook or"
-    " under `if __name__ == ...`. Give them settings with functools.partial. For a module that"
-    " torch can't pickle, as with weight norm or TorchScript, give model= a function to build it."
-)
-
-
-class _Task(NamedTuple):
-    """What a worker needs from the caller. It is a new process, and knows only what it imports."""
-
-    model: Any
-    load: Callable[[Path], Any]
-    collate: Callable[[list], Any] | None
-    encode: Callable[[Any], bytes]
-    suffix: str
-    readers: int = 1
-    timeout: float = 120
-    seed: int = 0
-    manifest: dict[str, Any] | None = None
-
-
-def _send_task(outputs: "_Outputs", b_digest: str, workers: int) -> Connection | Queue:
-    """A module travels whole. A function travels with the tensors of the model that it built."""
-    model = outputs.task.model
-    state = None
-    other_tensors = {}
-    if not isinstance(model, nn.Module):
-        try:
-            model = seeded_model(outputs.task.seed, model)
-            state = model.state_dict()
-        except Exception as error:
-            error.add_note("If model= is or builds no nn.Module, like a pipeline, wrap it in one.")
-            raise
-        state.update(_map(Tensor.cpu, state))  # or a worker's GPU would hold two sets
-        other_tensors = {
-            (path, name): value.detach()
-            for path, module in model.named_modules()
-            for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]
-            if isinstance(value, Tensor)
-        }
-    outputs.open({"format": OUTPUT_FORMAT, "b": b_digest, "weights": digest(model.state_dict())})
-    contents = outputs.task._replace(manifest=outputs.manifest), state, other_tensors
-
-    # A file in memory is in no folder, and goes with its last process. All workers map the same
-    # pages. A Connection is how multiprocessing hands a file's descriptor to a new process.
-    with suppress(Exception):  # only Linux has such files, and any other error comes again below
-        file = Connection(os.memfd_create("task"))
-        torch.save(contents, f"/proc/self/fd/{file.fileno()}")
-        return file
-    data = io.BytesIO()
-    try:
-        torch.save(contents, data)
-    except Exception as error:
-        raise Stop(f"cannot reach the workers ({error!r}). {_HOW_TO_REACH_WORKERS}") from None
-    copies = mp.get_context("spawn").Queue()
-    copies.cancel_join_thread()  # or exiting would wait for ever to flush to dead workers
-    for _ in range(workers):
-        copies.put(data.getvalue())
-    return copies
-
-
-def _share(b: Any) -> Any:
-    def prepare(value: Any) -> Any:
-        if isinstance(value, np.str_ | np.bytes_):
-            return value.item()
-        if type(value) in (str, bytes, bool, int, float, complex):
-            return value
-        if isinstance(value, _Array):
-            return _as_tensor(value).cpu()  # CUDA tensors must not cross processes
-        # The manifest could not tell whether it has changed.
-        raise TypeError(f"a {type(value).__name__} is no tensor, string, bytes, number or None")
-
-    try:
-        b = _map(prepare, b, _is_leaf)
-    except TypeError as error:
-        raise Stop(f"cannot share b: {error}.") from None
-    needed = 2**16 + len(_outline(b))  # the queues' locks live in /dev/shm too
-    dense = [part for part in _tensors(b) if part.layout == torch.strided]  # torch shares the rest
-    needed += sum(part.untyped_storage().nbytes() for part in dense if not part.is_shared())
-    if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free < needed:
-        raise Stop(f"/dev/shm has no room for b's {needed:,} bytes. In Docker, raise --shm-size.")
-    _map(Tensor.share_memory_, dense)
-    return b
-
-
-class _PackedB:
-    """Sends b's text through shared memory, like its tensors, and arrives in a worker as b.
-
-    As a worker's argument, long text would hang us whenever that worker died while starting.
-    """
-
-    def __init__(self, b: Any) -> None:
-        self.outline = torch.frombuffer(bytearray(_outline(b)), dtype=torch.uint8).share_memory_()
-        self.tensors = _tensors(b)
-
-    def __reduce__(self) -> tuple:
-        return _fill_outline, (self.outline, self.tensors)
-
-
-def _outline(b: Any) -> bytes:
-    """b, with ... in the place of each tensor."""
-    return pickle.dumps(_map(lambda _: ..., b))
-
-
-def _fill_outline(outline: Tensor, tensors: list[Tensor]) -> Any:
-    b = pickle.loads(outline.numpy().data)
-    return _map(lambda _: tensors.pop(0), b, lambda value: value is ...)
-
-
-class _Outputs:
-    """The output folder: what is there already, and what this run must add."""
-
-    def __init__(self, folder: Path, task: _Task, job: Job, nprocs: int, total: int | None) -> None:
-        self.folder = folder
-        self.task = task
-        self.job = job
-        self.bar = tqdm(total=total, disable=job.rank > 0 or None, leave=False)
-        self.began = time.time()
-        self.progress = torch.zeros(nprocs, 4, dtype=torch.float64).share_memory_()
-        self.manifest: dict[str, Any] = {}
-        self.is_claimed = False
-        self.warned_of_order = False
-        self.warned_of_string = False
-        self.queued: set[str] = set()
-        self.skipped: set[str] = set()
-        self.outdated: list[str] = []
-
-    def path(self, name: str) -> str:
-        return f"{self.folder}/{name}{self.task.suffix}"
-
-    def open(self, manifest: dict[str, Any]) -> None:
-        self.manifest = manifest
-        with suppress(OSError):  # if there is no folder, claim() says why
-            self.folder.mkdir(parents=True)
-        self.claim_unless_empty(self.task.suffix)
-
-    def claim_unless_empty(self, suffix: str | None = None) -> None:
-        """An empty folder stays free until its first file: an output, or one of the producer's."""
-        if not self.is_claimed and (not self.folder.is_dir() or os.listdir(self.folder)):
-            claim(self.folder, self.manifest, suffix)
-            self.is_claimed = True
-
-    @contextmanager
-    def guarded(self, b: Any) -> Iterator[None]:
-        """Workers stop at an ordinary write to b. This also finds one through .data or NumPy."""
-        try:
-            yield
-        finally:
-            changed_on_a_gpu = str(sys.exception()) == _B_HAS_CHANGED
-            with suppress(Stop):  # or a rerun would be refused for what a failed producer left
-                self.claim_unless_empty()
-            if changed_on_a_gpu or _digest_of_b(b) != self.manifest["b"]:
-                for name in self.queued:
-                    with suppress(OSError):
-                        os.unlink(self.path(name))
-                raise Stop(f"{_WROTE_TO_B} This run's outputs were removed.")
-
-    def show_progress(self) -> None:
-        done = len(self.skipped) + int(self.progress[:, _INPUTS_DONE].sum())
-        self.bar.update(done - self.bar.n)
-        if not self.warned_of_order and self.progress[:, _REORDERED].any():
-            warn("collate reorders its list, so inputs go one by one. Keeping the order is faster.")
-            self.warned_of_order = True
-
-    def to_do(self, name: Any, item: Any) -> tuple[str, Any] | None:
-        """The input, ready for the queue; or None, if it has its output or can't be sent."""
-        self.claim_unless_empty()
-        name = os.path.normpath(str(name) if isinstance(name, int | np.integer) else name)
-        if name in self.queued or name in self.skipped or name.split(os.sep)[0] in ("", ".."):
-            raise Stop(f"the input name {name!r} is repeated, or leads out of the output folder.")
-        path = self.path(name)
-        collate = self.task.collate
-        is_file = isinstance(item, os.PathLike if collate else os.PathLike | str)
-        skips_load = isinstance(item, str) and collate and self.task.load is not load_tensor
-        if skips_load and not self.warned_of_string and os.path.isfile(item):
-            warn(f"{name} is a string, so it skips load= and is collated as text. Give a Path.")
-            self.warned_of_string = True
-        if os.path.isfile(path):
-            if os.path.getsize(path):
-                self.skipped.add(name)
-                self.bar.update()
-                with suppress(OSError):
-                    if is_file and os.path.getmtime(item) > os.path.getmtime(path):
-                        self.outdated.append(name)
-                return None
-            os.unlink(path)  # a power cut can leave an empty file
-        self.queued.add(name)
-        if is_file:
-            return name, item
-        file = io.BytesIO()
-        try:  # pickle it at once, since a producer may reuse its buffer
-            _Pickler(file).dump(item if collate else _map_arrays(_as_tensor, item))
-        except Exception as error:
-            warn(f"cannot use {name}: {_reason(error)}")
-            return None
-        return name, file.getvalue()
-
-    def check(self) -> dict[str, float]:
-        """Count the files themselves: what the workers believe is no proof."""
-        if self.outdated:
-            warn(
-                f"{len(self.outdated)} input(s) are newer than their outputs, which were kept:"
-                f" {_first_few(self.outdated)}. To redo them, delete their outputs and rerun."
-            )
-        failed = sorted(name for name in self.queued if not os.path.isfile(self.path(name)))
-        written = len(self.queued) - len(failed)
-        ready_at = self.progress[:, _READY_AT].min().item()
-        seconds = max(self.progress[:, _LAST_DONE_AT].max().item() - ready_at, 1e-6)
-        counts = {
-            "written": written,
-            "skipped": len(self.skipped),
-            "failed": len(failed),
-            "items_per_s": round(written / seconds, 1),
-            "startup_s": round(ready_at - self.began, 1),
-        }
-        if not failed:
-            return counts
-        emit("done", **counts)
-        message = f"{len(failed)} input(s) have no output: {_first_few(failed)}"
-        if self.job.world_size > 1:
-            message += (
-                ". torchrun and run_slurm.sh now end the other copies. To finish their shares,"
-                " remove the named inputs, or rerun under plain srun or plain python."
-            )
-        raise Stop(message)
-
-
-class _Pickler(pickle.Pickler):
-    """Copies tensors: a view would take all of its base along, and a CUDA tensor its GPU."""
-
-    def reducer_override(self, value: Any) -> Any:
-        return _copy_to_cpu(value).__reduce_ex__(4) if torch.is_tensor(value) else NotImplemented
-
-
-@contextmanager
-def _ending(workers: mp.ProcessContext) -> Iterator[None]:
-    """Leaves no worker behind, and turns a worker's failure into a Stop."""
-    if find_job().launcher == "torchrun":  # which can't end us if it gets SIGKILL
-        threading.Thread(target=exit_with_parent, daemon=True).start()
-    try:
-        yield
-    except (mp.ProcessExitedException, mp.ProcessRaisedException) as error:
-        # A worker's Stop arrives inside a traceback. Show its message alone.
-        stop = re.search(r"^[\w.]*\bStop: (.*)", str(error), re.MULTILINE)
-        failure = f"a worker failed. Once that is cured, a rerun does what is missing. {error}"
-        raise Stop(stop[1] if stop else failure) from None
+            writing = writer.submit(save, batch, outputs)
     finally:
-        for process in workers.processes:
-            process.kill()
-            process.join()
+        futures.wait([writing], timeout=3)  # after an error, the batch before it is still good
 
 
-def claim(out_dir: Path, manifest: dict[str, Any], suffix: str | None = ".pt") -> None:
-    """A rerun trusts the outputs that exist, so they must come from the same b and weights.
+# ==== 3. One batch: read, collate, call, split ====================================================
 
-    Files with that suffix and no manifest are refused. Give None if the run began with no files.
-    """
-    path = out_dir / MANIFEST
-    advice = "Delete that folder, or give another --out-dir."
-    # Look for outputs first: another node may claim the folder and start writing at any moment.
-    files = out_dir.rglob("[!.]*")
-    has_outputs = suffix is not None and any(file.name.endswith(suffix) for file in files)
-    if not path.exists():
-        if has_outputs:
-            raise Stop(f"{out_dir} holds {suffix} files but no {MANIFEST}. Give another --out-dir.")
-        write_file(path, json.dumps(manifest).encode())
+Group = tuple[list[Item], Any]  # inputs that go through the model together, and their `a` or output
+WROTE_TO_B = "the model wrote to b in place. Use b.clone()."
+REORDERED = "collate reorders its list, so inputs go one by one. Keeping the order is faster."
+
+
+def read(task: Task, batch: list[Item], device: torch.device, map_loads: Callable) -> list[Group]:
+    alike: dict[str, Group] = {}  # by shape, since padding would change the outputs
+    for item, value in zip(batch, map_loads(partial(read_one, task), batch), strict=True):
+        if not item.failure:
+            shape = "" if task.collate else repr(map_nest(lambda x: (x.shape, x.dtype), value))
+            items, values = alike.setdefault(shape, ([], []))
+            items.append(item)
+            values.append(value)
+    return [(items, collated(task, items, values, device)) for items, values in alike.values()]
+
+
+def read_one(task: Task, item: Item) -> Any:
     try:
-        found = json.loads(path.read_bytes())
-        changed = [key for key in manifest if found[key] != manifest[key]]
+        if isinstance(item.source, bytes):
+            return pickle.loads(item.source)
+        item.stamp = stamp_of_file(item.source)  # first, so that a rerun sees any later change
+        value = task.load(Path(item.source))
+        if value is None:
+            raise ValueError("load returned None")
+        return value if task.collate else map_arrays(as_tensor, value)
     except Exception as error:
-        raise Stop(f"cannot read {path} ({error!r}). {advice}") from None
-    if changed:
-        raise Stop(f"{out_dir} was made with different {' and '.join(changed)}. {advice}")
-
-
-def _reason(error: Exception) -> str:
-    return str(error) or type(error).__name__
-
-
-def _first_few(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (", ..." if names[5:] else "")
-
-
-# ---- A worker ------------------------------------------------------------------------------------
-
-
-@contextmanager
-def _worker_process(index: int, job: Job, gpus: range, workers: int) -> Iterator[torch.device]:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # mp.spawn takes a KeyboardInterrupt for success
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    device = torch.device(f"cuda:{gpus[index % len(gpus)]}" if gpus else "cpu")
-    _set_up_thread(device)
-    share_cores(job, workers)
-    # Once glibc has freed a block this large, it keeps freed memory for reuse. Otherwise it gives
-    # each batch's memory back to the system, and the page faults take a tenth of a CPU's time.
-    bytearray(30 << 20)
-    gc.freeze()  # or Python spends up to a second at exit on collecting torch's modules
-    try:
-        yield device
-    except BaseException:  # Python waits for its threads at exit, and a reader may be stuck
-        timer = threading.Timer(3, os._exit, [1])
-        timer.daemon = True
-        timer.start()
-        raise
-
-
-def _set_up_thread(device: torch.device) -> None:
-    torch.set_grad_enabled(False)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # each thread starts on GPU 0, and would take memory there
-
-
-def _threads(count: int, device: torch.device) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count, initializer=partial(_set_up_thread, device))
-
-
-def _receive_task(parcel: Connection | Queue, seed: int, device: torch.device) -> _Task:
-    """The task, with its model ready to run."""
-
-    def place(storage: Any, location: str) -> Any:
-        """What was on the caller's GPU goes to ours. model.to() would miss plain tensors."""
-        return storage if location == "cpu" else storage.to(device=device)
-
-    load = partial(torch.load, map_location=place, weights_only=False)
-    try:
-        if isinstance(parcel, Connection):
-            # Private: a page is shared until this worker writes to it, and then only it sees that.
-            with parcel, torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
-                sent = load(f"/proc/self/fd/{parcel.fileno()}", mmap=True)
-        else:
-            sent = load(io.BytesIO(parcel.get()))
-    except (AttributeError, ImportError) as error:
-        raise Stop(f"cannot reach the workers ({error}). {_HOW_TO_REACH_WORKERS}") from None
-    if isinstance(sent, dict):  # a program that starts worker() itself sends just the weights
-        sent = _Task(build_model, load_tensor, None, encode_output, OUTPUT_SUFFIX), sent, {}
-    task, state, other_tensors = sent
-    faulthandler.dump_traceback_later(task.timeout, file=2)
-    model = task.model
-    if state is not None:
-        model = seeded_model(seed, model)
-        model.load_state_dict(state)
-        modules = dict(model.named_modules())
-        for (path, name), tensor in other_tensors.items():
-            getattr(modules[path], name).data = tensor
-    model.to(device).eval()
-    return task._replace(model=model, seed=seed)
-
-
-def seeded_model(seed: int, build: Callable[[], nn.Module] | None = None) -> nn.Module:
-    """Seeded, so that a rerun builds the same weights. The caller's random state is kept."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        _seed_cpu(seed)
-        model = (build or build_model)()
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
-    return model
-
-
-def _seed_cpu(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-
-
-def _read_ahead(
-    batches: Queue, task: _Task, device: torch.device, progress: Tensor
-) -> Iterator[tuple[list, int]]:
-    """Each batch of the queue as groups of (inputs by name, collated), and its size."""
-    prefetcher = _threads(1, device)
-    map_in_threads: Callable = _threads(task.readers, device).map if task.readers > 1 else map
-
-    def read(batch: dict[str, Any]) -> Iterator[tuple[dict[str, Any], Any]]:
-        alike: dict[str, dict[str, Any]] = {}  # padding unequal shapes would change their outputs
-        loaded = map_in_threads(partial(_read, task), batch, batch.values())
-        for name, a in zip(batch, loaded, strict=True):
-            if a is not None:
-                shape = "" if task.collate else repr(_map_arrays(lambda x: (x.shape, x.dtype), a))
-                alike.setdefault(shape, {})[name] = a
-        for inputs in alike.values():
-            a = _collate(task, inputs, device)
-            if isinstance(a, _Reordered):
-                progress[_REORDERED] += 1
-                for name in inputs:  # read anew, since collate may have edited them too
-                    yield from read({name: batch[name]})
-            else:
-                yield inputs, a
-
-    def read_batch() -> tuple[list, int]:
-        batch = dict(pickle.loads(batches.get()))
-        return list(read(batch)), len(batch)
-
-    groups, count = prefetcher.submit(read_batch).result()
-    while count:
-        reading = prefetcher.submit(read_batch)
-        yield groups, count
-        groups, count = reading.result()
-
-
-def _read(task: _Task, name: str, item: Any) -> Any:
-    """The input, or None after a warning."""
-    try:
-        if not isinstance(item, str | os.PathLike):
-            return item if torch.is_tensor(item) else pickle.loads(item)
-        if os.path.exists(item) and not (os.path.isfile(item) or os.path.isdir(item)):
-            raise ValueError("it is a pipe or a device, and reading it might never end")
-        loaded = task.load(Path(item))
-        return loaded if task.collate else _map_arrays(_as_tensor, loaded)
-    except Exception as error:
-        is_text = isinstance(item, str) and not os.path.exists(item)
-        hint = ". If it is text, give run() a collate=." if is_text else ""
-        warn(f"cannot read {name}: {_reason(error)}{hint}")
+        item.failure = f"cannot read {item.name}: {reason(error)}"
+        if not task.collate and isinstance(item.source, str) and not os.path.lexists(item.source):
+            item.failure += ". If it is text, give run() a collate=."
         return None
 
 
-def _load_image(path: Path) -> Tensor:
-    """Upright RGB, as (3, height, width) in [0, 1]. Only grey keeps 16 bits; alpha is dropped.
-
-    Several pages or frames, and signed, 12-bit or 32-bit integer samples, are refused by name.
-    """
-    # Given a path, Pillow would map an uncompressed TIFF into memory, and turn it wrongly.
-    with open(path, "rb") as stream:
-        file: Any = Image.open(stream)
-        pages = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)  # MPO: with previews
-        if file.format == "TIFF":
-            tags = file.tag_v2  # those of the current page, by their numbers in the standard
-            bits = tags.get(258, [1])[0]
-            signed = 2 in tags.get(339, ())
-            inverted = bits > 8 and tags.get(262) == 0
-            if signed or inverted or ("I" in file.mode and bits != 16):
-                raise ValueError(f"its {bits}-bit samples are signed, inverted or of unknown scale")
-            thumbnails = [tags.get(254, 0) & 1 for _ in ImageSequence.Iterator(file)]
-            if thumbnails[0]:
-                raise ValueError("its first page is a thumbnail. Load it yourself")
-            pages -= sum(thumbnails)
-            file.seek(0)
-        if pages > 1:
-            raise ValueError(f"it has {pages} pages or frames. Split it, or load it yourself")
-        image = ImageOps.exif_transpose(file)
-    if image.mode[0] in "IF":  # convert() would clip 16-bit and float images
-        grey = np.array(image, np.float32) / (1 if image.mode == "F" else 65535)
-        return torch.from_numpy(grey).repeat(3, 1, 1)
-    return torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1)[:3] / 255
+def check_image(file: Any) -> None:
+    """Refuses what Pillow would misread: several pages, or signed, 12-bit or 32-bit integers."""
+    pages = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)  # MPO: a JPEG with previews
+    if file.format == "TIFF":
+        tags = file.tag_v2  # those of the current page, by their numbers in the standard
+        bits = tags.get(258, [1])[0]
+        signed = 2 in tags.get(339, ())
+        inverted = bits > 8 and tags.get(262) == 0
+        if signed or inverted or ("I" in file.mode and bits != 16):
+            raise ValueError(f"its {bits}-bit samples are signed, inverted or of unknown scale")
+        thumbnails = [tags.get(254, 0) & 1 for _ in ImageSequence.Iterator(file)]
+        if thumbnails[0]:
+            raise ValueError("its first page is a thumbnail. Load it yourself")
+        pages -= sum(thumbnails)
+        file.seek(0)
+    if pages > 1:
+        raise ValueError(f"it has {pages} pages or frames. Split it, or load it yourself")
 
 
-_collating = threading.Lock()  # the model's thread collates retries, and tokenizers can't be shared
-
-
-class _Reordered:
-    """collate has changed the order of its list, so the rows would get the wrong names."""
-
-
-def _collate(task: _Task, inputs: dict[str, Any], device: torch.device) -> Any:
-    """The batch; or _Reordered; or the error for _infer to deal with."""
+def collated(task: Task, items: list[Item], values: list, device: torch.device) -> Any:
+    """The model's `a`, or an Unsuitable for infer() to deal with."""
     try:
-        if task.collate:
-            given = list(inputs.values())
-            with _collating:
-                batch = task.collate(given)
-            return _Reordered() if _is_reordered(list(inputs.values()), given) else batch
-        columns = zip(*map(_tensors, inputs.values()), strict=True)
-        batch = _map(lambda _: torch.stack(next(columns)).cpu(), next(iter(inputs.values())))
-        return _map(Tensor.pin_memory, batch) if device.type == "cuda" else batch
+        if not task.collate:
+            columns = zip(*map(tensors_in, values), strict=True)
+            a = map_nest(lambda _: torch.stack(next(columns)).cpu(), values[0])
+            return map_nest(Tensor.pin_memory, a) if device.type == "cuda" else a
+        given = list(values)
+        a = task.collate(given)
     except Exception as error:
-        return Unsuitable(f"it cannot be collated ({error!r})")
+        return Unsuitable(f"it cannot be collated ({type(error).__name__}: {reason(error)})")
+    if is_reordered(values, given):  # then the rows would get the wrong names
+        items[0].warning = REORDERED
+        return Unsuitable(REORDERED)
+    return a
 
 
-def _is_reordered(before: list[Any], after: list[Any]) -> bool:
+def is_reordered(before: list, after: list) -> bool:
     ids = Counter(map(id, before))
-    moved = [
-        new for old, new in zip(before, after, strict=False) if new is not old and id(new) in ids
-    ]
+    pairs = zip(before, after, strict=False)
+    moved = [new for old, new in pairs if new is not old and id(new) in ids]
     if Counter(map(id, after)) == ids:
         return bool(moved)
     # Some were replaced. Python has one object for each small int, and for each string of under
@@ -764,199 +352,1041 @@ def _is_reordered(before: list[Any], after: list[Any]) -> bool:
     return not all(isinstance(x, int) or (type(x) in (str, bytes) and len(x) < 2) for x in moved)
 
 
-class _Result(NamedTuple):
-    name: str
-    output: Any  # of its whole batch
-    row: int
-
-
-def _infer(
-    task: _Task, inputs: dict[str, Any], a: Any, b: Any, device: torch.device
-) -> list[_Result]:
-    """An input that fails even alone gets a warning instead of a result."""
-    names = list(inputs)
+def infer(task: Task, items: list[Item], a: Any, device: torch.device) -> Any:
+    """The output, or None if an input is to blame or the batch is too large for the memory."""
+    names = [item.name for item in items]
+    # With one seed for all, each worker would repeat the noise of the others, and of the last run.
+    seed = int(digest({"key": (task.seed, names)})[:15], 16)
+    seed_cpu(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
     try:
         if isinstance(a, Unsuitable):
             raise a
-        seed = int(digest({"key": (task.seed, names)})[:15], 16)
-        _seed_cpu(seed)  # or each worker would repeat the noise of the others, and of the last run
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed)
         with torch.inference_mode():
             # Moving also copies b's dicts, so a model that edits them changes no later batch.
-            arguments = [a] if b is None else [a, b]
-            output = task.model(*_map(partial(_move, device), arguments, _has_to))
-        output = _copy_output(output, names)  # a GPU reports its errors only here
-        return [_Result(name, output, row) for row, name in enumerate(names)]
+            output = task.model(*moved([a] if task.b is None else [a, task.b], device))
+        return copy_output(output, names)  # a GPU reports its errors only here
     except Exception as error:
         no_room = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if not (no_room or isinstance(error, Unsuitable) or "can't allocate memory" in str(error)):
             error.add_note(f"The inputs were: {', '.join(names)}")
             raise
-        if len(names) == 1:
-            warn(f"{names[0]} is unsuitable: {_reason(error)}")
-            return []
-    # Retry only out here: the exception holds on to the failed batch's memory.
-    results = []
-    for name in names:
-        alone = {name: inputs[name]}
-        results += _infer(task, alone, _collate(task, alone, device), b, device)
-    return results
+        if len(items) == 1:
+            items[0].failure = f"{names[0]} is unsuitable: {reason(error)}"
+        return None  # no retry in here, where the exception holds on to the batch's memory
 
 
-def _has_to(value: object) -> bool:
-    with suppress(Exception):  # a dict whose keys are attributes too raises KeyError
-        return callable(value.to)  # type: ignore[attr-defined]
-    return False
+def seed_cpu(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
-def _move(device: torch.device, value: Any) -> Any:
-    moved = value.to(device)
-    return value if moved is None else moved  # a .to() of your own may work in place
-
-
-def _copy_output(output: Any, names: list[str]) -> Any:
+def copy_output(output: Any, names: list[str]) -> Any:
     """A copy on the CPU, since the model may reuse its buffers for the next batch."""
     if isinstance(output, list) and all(isinstance(entry, Mapping | str) for entry in output):
-        output = _map(_copy_to_cpu, output)
         buffers = np.ndarray | np.void | bytearray
-        output = _map(lambda x: x.copy(), output, lambda x: isinstance(x, buffers))
+        output = map_nest(copy_to_cpu, output)
+        output = map_nest(lambda x: x.copy(), output, lambda x: isinstance(x, buffers))
         shapes: list[tuple[int, ...]] = [(len(output),)]
     else:
         try:
-            output = _map_arrays(_copy_to_cpu, output)
+            output = map_arrays(copy_to_cpu, output)
         except TypeError as error:
             raise Stop(
                 f"cannot save the model's output: {error}. Return a list with a dict or a string"
                 " for each input, or a tuple of tensors that each have a row for each input."
             ) from None
-        shapes = [tensor.shape for tensor in _tensors(output)]
+        shapes = [tensor.shape for tensor in tensors_in(output)]
     if {shape[:1] for shape in shapes} != {(len(names),)}:
-        got = f"shapes {shapes} for {len(names)} input(s): {_first_few(names)}"
+        got = f"shapes {shapes} for {len(names)} input(s): {first_few(names)}"
         raise Stop(f"the model must give one row per input, but gave {got}. Is there a squeeze()?")
     return output
 
 
-def _write_output(path: Path, result: _Result, encode: Callable[[Any], bytes]) -> None:
-    """A fault that is this input's own, such as a name that is too long, is only a warning."""
+def write(task: Task, outputs: list[Group], folder: "Folder") -> None:
+    """A fault that is an input's own, such as a name that is too long, fails only that input."""
+    # The stamps go first, so that no kill leaves an output with the stamp of an earlier input.
+    folder.log([item for items, _ in outputs for item in items])
+    for items, output in outputs:
+        for row, item in enumerate(items):
+            path = folder.output(item.name)
+            try:
+                data = task.encode(row_of(output, row))
+            except Exception as error:
+                item.failure = f"cannot encode {path}: {type(error).__name__}: {reason(error)}"
+                continue
+            if not isinstance(data, bytes | bytearray | memoryview):
+                raise Stop(f"encode must return bytes, not {type(data).__name__}.")
+            try:
+                folder.write(path, data)
+            except OSError as error:
+                item.failure = f"cannot write {path} ({error.strerror})."
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                    raise Stop(item.failure) from None
+
+
+def row_of(output: Any, row: int) -> Any:
+    """A clone: given a view, torch.save would write the whole batch."""
+    return output[row] if isinstance(output, list) else map_nest(lambda x: x[row].clone(), output)
+
+
+def reason(error: Exception) -> str:
+    text = str(error) or type(error).__name__
+    return f"{text}. {HOW_TO_PASS_SETTINGS}" if isinstance(error, NameError) else text
+
+
+def first_few(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if names[5:] else "")
+
+
+# ==== 4. The output folder: what may a rerun keep? ================================================
+
+OUTPUT_FORMAT = 1
+MANIFEST = ".manifest.json"  # digests of the task that made the outputs
+LOGS = ".inputs"  # the stamp of the input that each output was made from
+STALE = ".stale"  # outputs of inputs that have changed since
+
+
+def files_of(path: str) -> list[str]:
+    """An input may be a folder. It may also be no file at all, but mean something to `load`."""
+    if os.path.isfile(path):
+        return [path]
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise ValueError("it is a pipe or a device, and reading it might never end")
+    return sorted(str(file) for file in Path(path).rglob("*") if file.is_file())
+
+
+def status_of(files: list[str]) -> str:
+    """While it lasts, a file need not be read. Size and mtime alone would be fooled by `cp -p`."""
+    stats = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, files)]
+    return hashlib.sha256(repr(stats).encode()).hexdigest()[:16] if files else ""
+
+
+def stamp_of_file(path: str) -> tuple[str, str]:
+    files = files_of(path)
+    status = status_of(files)
+    contents = hashlib.sha256(b"" if files else os.fsencode(path))
+    for name in files:
+        contents.update(os.fsencode(name.removeprefix(path)))
+        with open(name, "rb", buffering=0) as file:
+            while chunk := file.read(1 << 18):
+                contents.update(chunk)
+    return contents.hexdigest()[:32], status
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
     try:
-        if isinstance(result.output, list):
-            data = encode(result.output[result.row])
-        else:  # clone the row, or torch.save would write the whole batch
-            data = encode(_map_arrays(lambda rows: rows[result.row].clone(), result.output))
-    except Exception as error:
-        warn(f"cannot encode {path}: {error!r}")
-        return
-    if not isinstance(data, bytes | bytearray | memoryview):
-        raise Stop(f"encode must return bytes, not {type(data).__name__}.")
-    try:
-        _write_whole(path, data)
+        yield
     except OSError as error:
-        problem = f"cannot write {path} ({error.strerror})."
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
-            raise Stop(problem) from None
-        warn(problem)
+        raise Stop(f"cannot write {path} ({error.strerror}).") from None
 
 
-def write_file(path: Path, data: bytes) -> None:
+class Folder:
+    """The files of the output folder. Other copies of the script may be writing there too."""
+
+    def __init__(self, path: Path, suffix: str) -> None:
+        self.path = path
+        self.suffix = suffix
+        self.manifest: dict[str, Any] = {}
+        # Runs are numbered, since the clocks of two nodes could not say which log is the later.
+        numbers = [int(log.name[:6]) for log in self.logs()]
+        self.run_name = f"{max(numbers, default=0) + 1:06}-{uuid.uuid4().hex[:12]}"
+        self.stale = path / STALE / self.run_name
+
+    def output(self, name: str) -> str:
+        return f"{self.path}/{name}{self.suffix}"
+
+    def files(self) -> Iterator[str]:
+        """The names of the files in it, without our own."""
+        for _, folders, names in os.walk(self.path):
+            folders[:] = set(folders) - {LOGS, STALE}
+            yield from (name for name in names if not re.fullmatch(r"\..*\.(json|tmp)", name))
+
+    def claim(self, manifest: dict[str, Any], force: bool) -> None:
+        """Outputs are kept only if this task made them. Until it has any, the folder is free."""
+        self.manifest = manifest
+        path = self.path / MANIFEST
+        # Look for outputs first: another copy may claim the folder and start writing at any moment.
+        has_outputs = any(name.endswith(self.suffix) for name in self.files())
+        if has_outputs and not path.exists():
+            found = f"{self.suffix} files but no {MANIFEST}"
+            raise Stop(f"{self.path} holds {found}. Give another --out-dir.")
+        if any(self.files()) and path.exists() and self.check_manifest(force) == manifest:
+            return
+        with writing_to(path):
+            self.write(str(path), json.dumps(manifest).encode())
+
+    def check_manifest(self, force: bool = False) -> dict[str, Any]:
+        path, ours = self.path / MANIFEST, self.manifest
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] != OUTPUT_FORMAT:
+                raise ValueError(f"format {stored['format']} is unknown")
+            changed = [key for key in ("b", "weights") if stored[key] != ours[key]]
+            theirs = stored.get("task", ours["task"])  # the first releases recorded no code
+            changed += differences(theirs, ours["task"])
+        except Exception as error:
+            raise Stop(f"cannot read {path} ({error!r}). Give another --out-dir.") from None
+        if changed and not force:
+            raise Stop(
+                f"{self.path} was made with different {first_few(changed)}. Give another --out-dir,"
+                " or --force (force=True) to keep the outputs that are there and add the rest."
+            )
+        return stored
+
+    def logs(self) -> list[Path]:
+        return sorted(self.path.glob(f"{LOGS}/{'[0-9]' * 6}-*.jsonl"))
+
+    def stamps(self) -> dict[str, tuple[str, str]]:
+        stamps = {}
+        for path in self.logs():
+            with path.open("rb") as lines:
+                for line in lines:
+                    with suppress(ValueError):  # a kill cut it short, so its output is not there
+                        file_name, contents, status = json.loads(line)
+                        stamps[file_name] = contents, status
+        return stamps
+
+    def log(self, items: list[Item]) -> None:
+        """Each process has a log of its own, since appends from two nodes can mix on NFS."""
+        path = self.path / LOGS / f"{self.run_name}-{os.getpid()}.jsonl"
+        lines = [json.dumps([item.name + self.suffix, *item.stamp]) for item in items]
+        with writing_to(path):
+            if not path.exists():
+                self.check_manifest()  # another task may have taken the folder while it was free
+                path.parent.mkdir(exist_ok=True)
+            with path.open("a") as file:
+                file.writelines(f"{line}\n" for line in lines)
+
+    def write(self, path: str, data: bytes) -> None:
+        """Whenever the process dies, `path` is whole or absent. fsync would cost too much here."""
+        parent = os.path.dirname(path) or "."
+        if not os.path.isdir(parent):
+            os.makedirs(parent, exist_ok=True)
+        temporary = f"{parent}/.{self.run_name}-{os.getpid()}.tmp"
+        try:
+            with open(temporary, "wb") as file:
+                file.write(data)
+            os.replace(temporary, path)
+        except OSError:
+            Path(temporary).unlink(missing_ok=True)
+            raise
+
+
+class Ledger:
+    """The main process's account of each input: skipped, queued or failed."""
+
+    def __init__(self, folder: Folder, task: Task, bar: tqdm) -> None:
+        self.folder = folder
+        self.task = task
+        self.bar = bar
+        self.stamps = folder.stamps()
+        self.skipped: set[str] = set()
+        self.queued: set[str] = set()
+        self.failures: dict[str, str] = {}
+        self.warnings = {""}
+        self.compared: Counter[tuple[str, bool]] = Counter()  # ("file" or "value", is it current)
+        self.began = time.time()
+        self.ready_at = self.saved_at = 0.0
+
+    def to_do(self, name: Any, value: Any) -> Item | None:
+        """The input, ready for the queue; or None, if its output is current or it can't be sent."""
+        name = os.path.normpath(str(name) if isinstance(name, int | np.integer) else name)
+        is_known = name in self.skipped or name in self.queued or name in self.failures
+        if is_known or name.split(os.sep)[0] in ("", ".."):
+            raise Stop(f"the input name {name!r} is repeated, or leads out of the output folder.")
+        collate = self.task.collate
+        skips_load = isinstance(value, str) and collate and self.task.load is not load_tensor
+        if skips_load and os.path.isfile(value):
+            self.warn_once("an input names a file, but as a string it skips load=. Give a Path.")
+        try:
+            if isinstance(value, os.PathLike if collate else os.PathLike | str):
+                item = Item(name, os.fsdecode(value))
+            else:  # pickled at once, since a producer may reuse its buffer
+                value = value if collate else map_arrays(as_tensor, value)
+                item = Item(name, pickled(value), (digest_of(value), ""))
+            is_kept = self.keeps_output(item)
+        except Stop:
+            raise
+        except Exception as error:
+            self.settle([Item(name, "", failure=f"cannot use {name}: {reason(error)}")])
+            return None
+        (self.skipped if is_kept else self.queued).add(name)
+        self.bar.update(is_kept)
+        return None if is_kept else item
+
+    def keeps_output(self, item: Item) -> bool:
+        """Any other output is out of the way afterwards, so that a kill can't make it look new."""
+        path = self.folder.output(item.name)
+        if not os.path.isfile(path):
+            return False
+        if not os.path.getsize(path):  # a power cut can leave an empty file
+            os.unlink(path)
+            return False
+        is_current = self.is_current(item, path)
+        self.compared["file" if isinstance(item.source, str) else "value", is_current] += 1
+        if not is_current:
+            target = self.folder.stale / f"{item.name}{self.folder.suffix}"
+            with writing_to(target):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                os.replace(path, target)
+        return is_current
+
+    def is_current(self, item: Item, output: str) -> bool:
+        old = self.stamps.pop(item.name + self.folder.suffix, None)  # the first releases kept none
+        if isinstance(item.source, str):
+            files = files_of(item.source)
+            if old and old[1] and status_of(files) in (old[1], ""):  # it is untouched, or gone
+                return True
+            if not old and any(os.path.getmtime(file) > os.path.getmtime(output) for file in files):
+                return False
+            item.stamp = stamp_of_file(item.source)
+        if old and old[0] != item.stamp[0]:
+            return False
+        if old != item.stamp:
+            self.folder.log([item])  # so that the next run need not read this copy again
+        return True
+
+    def settle(self, batch: list[Item]) -> None:
+        """A worker's report. Its first is empty, and says that it is ready."""
+        self.saved_at = time.time()
+        self.ready_at = self.ready_at or (0 if batch else self.saved_at)
+        for item in batch:
+            self.warn_once(item.warning)
+            if item.failure:
+                self.failures[item.name] = item.failure
+                warn(item.failure)
+        self.bar.update(len(batch))
+
+    def warn_once(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.add(text)
+            warn(text)
+
+    def report_stale(self) -> None:
+        if count := self.compared["file", False] + self.compared["value", False]:
+            warn(f"{count} input(s) have changed. Their old outputs are in {self.folder.stale}.")
+        if self.compared["value", False] > 1 and not self.compared["value", True]:
+            warn("all inputs in memory have changed. To resume, they must be the same in each run.")
+
+    def check(self, job: "Job") -> dict[str, float]:
+        """Count the files themselves: what the workers believe is no proof."""
+        self.folder.check_manifest()
+        for name in self.queued:
+            if not os.path.isfile(self.folder.output(name)):
+                self.failures.setdefault(name, f"the output of {name} has disappeared")
+        written = sum(name not in self.failures for name in self.queued)
+        counts = {
+            "written": written,
+            "skipped": len(self.skipped),
+            "failed": len(self.failures),
+            "items_per_s": round(written / max(self.saved_at - self.ready_at, 1e-6), 1),
+            "startup_s": round((self.ready_at or time.time()) - self.began, 1),
+        }
+        if not self.failures:
+            return counts
+        message = (
+            f"{len(self.failures)} input(s) have no output: {first_few(sorted(self.failures))}"
+        )
+        if job.world_size > 1:
+            message += (
+                ". torchrun and run_slurm.sh now end the other copies. To finish their shares,"
+                " remove the named inputs, or rerun under plain srun or plain python."
+            )
+        raise Stop(message, counts, self.failures)
+
+
+# ==== 5. Noticing an edit: digests of the task's weights, settings and code =======================
+
+# Whatever has one of these names, in any case, tells how the work is done and not what comes out.
+NO_SETTINGS = {"batch_size", "nprocs", "readers", "device", "local_rank"}
+NO_SETTINGS |= {"deprecation_warnings", "dynamo_ctx"}  # notes that transformers and torch keep
+SCALARS = {type(None), bool, int, float, complex, str, bytes}
+GENERATORS = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
+Global = tuple[str, str]  # a module's name, and a dotted name in that module
+
+
+def describe(task: Task, model: nn.Module) -> tuple[dict[str, Any], dict[Global, dict[str, str]]]:
+    """The task's manifest, and the digests of the globals that the workers must agree with."""
+    weights = model.state_dict(keep_vars=True)
+    hashed = {id(w) for w in weights.values() if torch.is_tensor(w) and not w.is_quantized}
+    builder = None if model is task.model else task.model
+    roots = task._asdict() | {"model": model, "build_model": builder, "b": None}
+    reached: list[Any] = []
+    found = [
+        digests(*root, reached, lambda x: None if id(x) in hashed else x) for root in roots.items()
+    ]
+    globals_: dict[Global, dict[str, str]] = {}
+    assigned: set[Global] = set()
+    for value in reached:  # which grows, until every name has been followed
+        for key in globals_of(value, assigned):
+            if key not in globals_ and key[1].split(".")[-1].lower() not in NO_SETTINGS:
+                globals_[key] = digests_of_global(key, reached)
+    # A global's assignment shows what its value may not: a generator's seed, or a dict's order.
+    found += [{name: source_of(file_of(module), name)} for module, name in globals_]
+    globals_ = {key: globals_[key] for key in globals_.keys() - assigned}
+
+    by_label = defaultdict(list)  # and not by module, so that a file may be renamed
+    for labels in *found, *globals_.values():
+        for label, text in labels.items():
+            by_label[label.removesuffix("[]")].append(text)
+    record = {label: digest({"": sorted(texts)})[:16] for label, texts in by_label.items()}
+    manifest = {"format": OUTPUT_FORMAT, "b": digest_of_b(task.b), "weights": digest(weights)}
+    return manifest | {"task": record}, globals_
+
+
+def differences(one: dict[str, str], other: dict[str, str]) -> list[str]:
+    """A label that only one has is mostly the result of an edit, so those come last."""
+    labels = {label for label, _ in one.items() ^ other.items()}
+    ordered = sorted(labels, key=lambda label: (label not in one or label not in other, label))
+    return [label.removesuffix("[]") for label in ordered]
+
+
+def digests(
+    label: str, value: Any, reached: list | None = None, stand_in: Callable = lambda x: x
+) -> dict[str, str]:
+    """Digests of all that a value holds, under labels such as model.head.p for a refusal to name.
+
+    A part of the task, unlike an input, comes with `reached`, which gets the objects that are met.
+    """
+    hashes: dict[str, Any] = defaultdict(hashlib.sha256)
+    seen: dict[int, tuple[bytes, Any]] = {}  # it holds each object, so that no id is used again
+    todo = [(label, "", value)]
+    while todo:
+        label, name, value = todo.pop()
+        value = stand_in(value)
+        if id(value) in seen:
+            hashes[label].update(seen[id(value)][0])
+            continue
+        own, parts = take_apart(value)
+        hashes[label].update(ascii((name, kind_of(type(value)), own)).encode())
+        if parts and type(value) is not tuple:  # equal tuples may or may not be one object
+            seen[id(value)] = hashes[label].digest(), value
+        if reached is not None and type(value) not in SCALARS:
+            reached.append(value)
+        # To keep the manifest small, all that is deep, numerous or nameless shares one label.
+        rest = label.removesuffix("[]") + "[]"
+        has_room = label != rest and label.count(".") < 4 and len(parts) < 100
+        for name, part in sorted(parts.items()):
+            if reached is None or name.lower() not in NO_SETTINGS:
+                is_named = has_room and not name.startswith("#")
+                todo.append((f"{label}.{name}" if is_named else rest, name, part))
+    return {label: found.hexdigest() for label, found in hashes.items()}
+
+
+def digest_of(value: Any) -> str:
+    return digests("[]", value)["[]"][:32]
+
+
+def digests_of_global(key: Global, reached: list) -> dict[str, str]:
+    def in_any_process(value: Any) -> Any:
+        if isinstance(value, GENERATORS | logging.Logger) or value is os.environ:
+            return None
+        is_path = isinstance(value, str | Path) and os.path.isabs(value)
+        return os.path.normpath(value) if is_path else value  # as a worker's __file__ is
+
     try:
-        _write_whole(path, data)
-    except OSError as error:
-        raise Stop(f"cannot write {path} ({error.strerror}).") from error
+        return digests(key[1], look_up(key), reached, in_any_process)
+    except (ImportError, KeyError):  # a worker lacks what was defined under `if __name__ == ...`
+        return {}
 
 
-def _write_whole(path: Path, data: bytes) -> None:
-    """Whenever the process dies, `path` is whole or absent. fsync would cost too much here."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        temporary.write_bytes(data)
-        temporary.replace(path)
-    except OSError:
-        temporary.unlink(missing_ok=True)
-        raise
+def take_apart(value: Any) -> tuple[Any, dict[str, Any]]:
+    """What a value is in itself, the same in every process, and the values that it holds."""
+    kind = type(value)
+    if kind in SCALARS or (kind in (list, tuple) and SCALARS.issuperset(map(type, value))):
+        return hashlib.sha256(value).digest() if kind is bytes else value, {}
+    if kind in (list, tuple):
+        return len(value), {f"#{index}": part for index, part in enumerate(value)}
+    if kind in (set, frozenset):  # whose order differs in each process, as may that of a dict
+        return sorted(map(digest_of, value)), {}
+    if kind is dict:
+        return "", {key if type(key) is str else f"#{digest_of(key)}": value[key] for key in value}
+    if isinstance(value, Tensor) and not value.is_meta:
+        return digest({"": value.dequantize() if value.is_quantized else value}), {}
+    if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+        data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+        return (value.dtype, value.shape, hashlib.sha256(data).digest()), {}
+    if isinstance(value, type | ModuleType):
+        return kind_of(value) if isinstance(value, type) else value.__name__, {}
+    if kind is FunctionType and (is_users(value) or not hasattr(value, "__wrapped__")):
+        code = value.__code__
+        cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
+        parts = {n: c.cell_contents for n, c in cells if c != CellType() and n != "__class__"}
+        if not is_users(value):
+            return code.co_name, parts
+        source = source_of(code.co_filename, (code.co_firstlineno, code.co_name))
+        compiled = None if source else (code.co_code, code.co_consts)  # it came from exec()
+        return source, parts | {"#": (value.__defaults__, value.__kwdefaults__, compiled)}
+    return "", parts_of(value)
 
 
-# ---- Nested values -------------------------------------------------------------------------------
-
-_Array = Tensor | np.ndarray | np.generic
-
-
-def _map(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> Any:
-    """A copy of any dicts, tuples and lists, with `function` applied to what is wanted in them."""
-    if wanted(nest):
-        return function(nest)
-    if isinstance(nest, Mapping):
-        return {key: _map(function, nest[key], wanted) for key in nest}
-    if isinstance(nest, list):
-        return [_map(function, value, wanted) for value in nest]
-    if isinstance(nest, tuple):
-        values = [_map(function, value, wanted) for value in nest]
-        return type(nest)(*values) if hasattr(nest, "_fields") else tuple(values)
-    return nest
-
-
-def _map_arrays(function: Callable, nest: Any) -> Any:
-    """For inputs and outputs. They hold no list, whose entries might be rows or whole batches."""
-
-    def checked(x: Any) -> Any:
-        if not isinstance(x, _Array):
-            raise TypeError(f"expected tensors in dicts and tuples, but found a {type(x).__name__}")
-        return function(x)
-
-    return _map(checked, nest, lambda x: not isinstance(x, Mapping | tuple | None))
-
-
-def _is_leaf(value: object) -> bool:
-    return not isinstance(value, Mapping | tuple | list | None)
-
-
-def _tensors(nest: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    _map(found.append, nest)
-    return found
+def parts_of(value: Any) -> dict[str, Any]:
+    """Of any other object. One that shows nothing, such as a lock, counts by its class alone."""
+    attributes = dict(getattr(value, "__dict__", {}))
+    for wrapper in "__func__", "__wrapped__", "fget":  # a method, a decorator or a property
+        if wrapper in attributes or hasattr(type(value), wrapper):
+            return {"#": getattr(value, wrapper), "#self": getattr(value, "__self__", None)}
+    if isinstance(value, partial):
+        return {"#": (value.func, value.args), **value.keywords}
+    if isinstance(value, argparse.Namespace):
+        return attributes | {"force": None, "timeout": None}
+    if isinstance(value, nn.Module):
+        tensors = *value.named_parameters(recurse=False), *value.named_buffers(recurse=False)
+        parts = {name: attributes[name] for name in attributes.keys() - vars(nn.Module()).keys()}
+        # Nothing public lists the hooks, or a layer that is there twice.
+        layers = dict(value._modules.items())
+        hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
+        return parts | dict(tensors) | layers | {"#": (list(layers), hooks)}
+    if hasattr(attributes.get("_tokenizer"), "to_str"):  # it remembers how its last call padded
+        state = json.loads(value._tokenizer.to_str()) | {"padding": None, "truncation": None}
+        return attributes | {"_tokenizer": json.dumps(state)}
+    try:  # as pickle would
+        if isinstance(value, torch.ScriptObject):  # quantised weights
+            return {"#": value.__getstate__()}
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    except Exception:
+        return attributes
+    if isinstance(reduced, str):
+        return {"#": reduced}
+    _, args, state, entries, pairs = (*reduced, None, None, None)[:5]
+    args = [arg for arg in args if arg is not type(value)]
+    parts = state if type(state) is dict and attributes else {"#state": state}
+    return parts | {"#": (args, list(entries or ()), dict(pairs or ()))}
 
 
-def _as_tensor(value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.detach()
-    # A copy, since torch takes no array that is big-endian, flipped or read-only.
-    return torch.from_numpy(np.array(value, value.dtype.newbyteorder("=")))
+@cache
+def kind_of(kind: type) -> list[str]:
+    return [base.__qualname__ for base in (kind.__mro__ if is_users(kind) else [kind])]
 
 
-def _copy_to_cpu(value: Any) -> Tensor:
-    return _as_tensor(value).to("cpu", copy=True)
+def is_users(code: FunctionType | type | ModuleType) -> bool:
+    """Libraries, and parts 2 to 7 of this file, count by name alone: an upgrade is no edit."""
+    if isinstance(code, FunctionType):
+        first, last = (f.__code__.co_firstlineno for f in (Stop.__init__, run_files))
+        if code.__globals__ is globals() and first <= code.__code__.co_firstlineno <= last:
+            return False
+        return is_users_file(code.__globals__.get("__file__"))
+    return is_users_file(file_of(code.__module__ if isinstance(code, type) else code.__name__))
 
 
-def digest(tensors: dict[str, Any]) -> str:
-    """Hashes the values, since equal tensors can pickle differently."""
+def file_of(module: str) -> str:
+    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
+
+
+@cache
+def is_users_file(file: str | None) -> bool:
+    if not file or not file.endswith(".py"):
+        return False
+    is_installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
+    is_standard = Path(file).is_relative_to(Path(os.__file__).parent)
+    return file == __file__ or not (is_installed or is_standard)
+
+
+def globals_of(value: Any, assigned: set[Global]) -> Iterator[Global]:
+    """What the user's function, module, class or instance can reach by name."""
+    if isinstance(value, FunctionType) and is_users(value):
+        module, steps = value.__globals__["__name__"], list(instructions(value.__code__))
+        words = {step.argval for step in steps if step.opcode in dis.hasname}
+        for step, _, third in itertools.zip_longest(steps, steps[1:], steps[2:]):
+            is_read = step.opname == "LOAD_GLOBAL"
+            # X = ... or X[key] = ...: what the task assigns to is a cache, and no setting.
+            if step.opname == "STORE_GLOBAL" or (
+                is_read and third and third.opname == "STORE_SUBSCR"
+            ):
+                assigned.add((module, step.argval))
+            if is_read:
+                yield from spelt_out(module, step.argval, words)
+            if step.opname == "IMPORT_NAME":  # an import inside the function, perhaps relative
+                relative = f"{module.rpartition('.')[0]}.{step.argval}".strip(".")
+                for name in filter(is_users_import, {step.argval, relative}):
+                    yield from (key for word in words for key in spelt_out(name, word, words))
+    if isinstance(value, ModuleType) and is_users(value):
+        yield from ((value.__name__, name) for name in list(vars(value)) if name[:2] != "__")
+    is_class = isinstance(value, type)
+    for base in filter(is_users, (value if is_class else type(value)).__mro__):
+        for name, part in list(vars(base).items()):
+            has_run = name == "__init__" and not is_class  # and the attributes tell the result
+            if not has_run and (isinstance(part, FunctionType) or name[:2] != "__"):
+                yield base.__module__, f"{base.__qualname__}.{name}"
+
+
+def spelt_out(module: str, name: str, words: set[str]) -> Iterator[Global]:
+    """Of a module of the user's, a function reaches only the names that it mentions."""
+    with suppress(ImportError, KeyError):
+        value = look_up((module, name))
+        if isinstance(value, ModuleType) and is_users(value) and words & vars(value).keys():
+            for word in words & vars(value).keys():
+                yield from spelt_out(value.__name__, word, words - {word})
+        elif name[:2] != "__":
+            yield module, name
+
+
+def look_up(key: Global) -> Any:
+    value = importlib.import_module(key[0])
+    for name in key[1].split("."):
+        value = vars(value)[name]
+    return value
+
+
+def is_users_import(name: str) -> bool:
+    spec = importlib.util.find_spec(name.split(".")[0]) if name else None
+    return spec is not None and (spec.origin is None or is_users_file(spec.origin))
+
+
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Unlike the source, these tell a global from a local of the same name."""
+    for step in dis.get_instructions(code):
+        yield from instructions(step.argval) if isinstance(step.argval, CodeType) else [step]
+
+
+def source_of(file: str, key: str | tuple[int, str]) -> str:
+    return index_source(Path(file).read_bytes())[key] if os.path.isfile(file) else ""
+
+
+@cache
+def index_source(source: bytes) -> dict[str | tuple[int, str], str]:
+    """Assignments by name, and functions by line and name, without comments or docstrings."""
+    tree = ast.parse(source)
+    index: dict[str | tuple[int, str], str] = defaultdict(str)
+    for node in reversed(list(ast.walk(tree))):  # inner functions first, for their docstrings
+        if isinstance(node, ast.Assign) and node in tree.body:
+            index[ast.unparse(node.targets[0])] += ast.unparse(node.value)
+        if isinstance(node, ast.Lambda):
+            index[node.lineno, "<lambda>"] += ast.unparse(node)
+        if isinstance(node, ast.FunctionDef):
+            node.body = node.body[ast.get_docstring(node) is not None :]
+            index[(node.decorator_list or [node])[0].lineno, node.name] = ast.unparse(node)
+    return index
+
+
+# ---- Digests that output folders hold, so these must never change --------------------------------
+
+
+def digest(values: dict[str, Any]) -> str:
+    """Hashes a tensor's values, since equal tensors can pickle differently."""
     total = hashlib.sha256()
-    for name, value in tensors.items():
+    for name, value in values.items():
         if isinstance(value, Tensor):
             total.update(repr((name, value.dtype, list(value.shape))).encode())
-            total.update(_bytes_of(value.detach().cpu()))
+            total.update(bytes_of(value.detach().cpu()))
         elif isinstance(value, torch.ScriptObject):  # a quantised LSTM's, whose repr is an address
-            total.update(_digest_of_b(value.__getstate__()).encode())
+            total.update(digest_of_b(value.__getstate__()).encode())
         else:
             total.update(repr(value).encode())
     return total.hexdigest()
 
 
-def _bytes_of(tensor: Tensor) -> Any:
+def digest_of_b(b: Any) -> str:
+    return digest({"b": b if is_leaf(b) else map_nest(digest_of_b, b, is_leaf)})
+
+
+def bytes_of(tensor: Tensor) -> Any:
     if tensor.layout != torch.strided:  # a dense copy might not fit into memory
         sparse = tensor.to_sparse_coo().coalesce()
-        return _digest_of_b((sparse.indices(), sparse.values())).encode()
+        return digest_of_b((sparse.indices(), sparse.values())).encode()
     values = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
     if len(values) < 2:  # then any stride counts as contiguous, and view() would refuse it
         values = values.clone(memory_format=torch.contiguous_format)
     return values.view(torch.uint8).numpy().data
 
 
-def _digest_of_b(b: Any) -> str:
-    return digest({"b": b if _is_leaf(b) else _map(_digest_of_b, b, _is_leaf)})
+# ==== 6. Values between processes =================================================================
+
+HOW_TO_PASS_SETTINGS = (
+    "Workers import your file anew, so they miss what you set at run time, and repeat what differs"
+    " in each import. Pass it to your function or class with functools.partial."
+)
+HOW_TO_REACH_WORKERS = (
+    "Define your classes and functions at the top level of a file: not as lambdas, in a notebook or"
+    " under `if __name__ == ...`. Give them settings with functools.partial. For a module that"
+    " torch can't pickle, as with weight norm or TorchScript, give model= a function to build it."
+)
+Array = Tensor | np.ndarray | np.generic
 
 
-# ---- Launching: the same in every script that has it ---------------------------------------------
+class Parcel:
+    """A value in a file in memory, of which all workers map the same pages.
+
+    Tensors that are sent one by one would each take a file descriptor, and room in /dev/shm.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.file: Any
+        if sys.platform == "linux":  # this file is in no folder, and goes with its last process
+            self.file = os.fdopen(os.memfd_create("parcel"))
+            self.path = f"{os.path.realpath('/proc/self')}/fd/{self.file.fileno()}"
+        else:
+            self.file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+            self.path = self.file.name
+        try:
+            torch.save(value, self.path)
+        except Exception as error:
+            raise Stop(f"cannot reach the workers ({error!r}). {HOW_TO_REACH_WORKERS}") from None
+
+
+def unwrap(parcel: str, device: torch.device, sharing: int) -> Any:
+    """With MAP_PRIVATE, a worker's writes are its own. With MAP_SHARED, all processes see them."""
+
+    def place(storage: Any, location: str) -> Any:
+        """What was on the caller's GPU goes to ours. model.to() would miss plain tensors."""
+        return storage if location == "cpu" else storage.to(device=device)
+
+    try:
+        with torch.serialization.set_default_mmap_options(sharing):
+            return torch.load(parcel, place, weights_only=False, mmap=True)
+    except (AttributeError, ImportError) as error:
+        raise Stop(f"cannot reach the workers ({error}). {HOW_TO_REACH_WORKERS}") from None
+
+
+def pack(task: Task, folder: Folder, force: bool) -> Parcel:
+    """Claims the folder too. A function travels with the tensors of the model that it builds."""
+    model = built(task)
+    check_dropout(model)
+    manifest, globals_ = describe(task, model)
+    folder.claim(manifest, force)
+    tensors = {} if model is task.model else tensors_of(model)
+    tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+    return Parcel((task._replace(b=None), tensors, globals_, folder))
+
+
+def unpack(parcel: str, device: torch.device, turn: Any) -> tuple[Task, Folder]:
+    task, tensors, globals_, folder = unwrap(parcel, device, mmap.MAP_PRIVATE)
+    try:
+        with turn:  # each build has weights of its own until they are swapped for the shared ones
+            model = built(task)
+            for name, own in tensors_of(model).items():
+                if name in tensors:
+                    own.data = tensors[name].to(own.device)
+    finally:  # a wrong global may be why the build failed
+        for key, theirs in globals_.items():
+            # One that is missing here fails by itself, if the task does use it.
+            if (ours := digests_of_global(key, [])) and (names := differences(ours, theirs)):
+                raise Stop(f"the workers get another {first_few(names)}. {HOW_TO_PASS_SETTINGS}")
+    model.to(device).eval()
+    return task._replace(model=model), folder
+
+
+def built(task: Task) -> nn.Module:
+    """Seeded, so that a rerun builds the same weights. The caller's random state is kept."""
+    if isinstance(task.model, nn.Module):
+        return task.model
+    advice = "If model= is or builds no nn.Module, like a pipeline, wrap it in one."
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            seed_cpu(task.seed)
+            model = task.model()
+    except TypeError as error:
+        error.add_note(advice)
+        raise
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+    if not isinstance(model, nn.Module):
+        raise Stop(f"model= built a {type(model).__name__}. {advice}")
+    return model
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+    for path, module in model.named_modules():
+        tensors |= {f"{path}:{name}": x for name, x in vars(module).items() if torch.is_tensor(x)}
+    return tensors
+
+
+def check_dropout(model: nn.Module) -> None:
+    """Dropout that is on inside a part in eval mode may be meant, or may be a new head's."""
+    for path, part in model.named_modules():
+        for name, layer in () if part.training else part.named_modules(prefix=path):
+            if layer.training and "Dropout" in type(layer).__name__ and getattr(layer, "p", 1):
+                raise Stop(
+                    f"the model is in eval mode, but its dropout {name!r} is on. To run without"
+                    " it, call model.eval() last. For Monte Carlo dropout, do that too, and switch"
+                    " it on in forward: self.dropout.train(), or F.dropout(x, training=True)."
+                )
+
+
+def plain_b(b: Any) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.str_ | np.bytes_):
+            return value.item()
+        if type(value) in SCALARS:
+            return value
+        if isinstance(value, Array):
+            return as_tensor(value).cpu()
+        raise TypeError(f"a {type(value).__name__} is no tensor, string, bytes, number or None")
+
+    try:
+        return map_nest(plain, b, is_leaf)
+    except TypeError as error:
+        raise Stop(f"cannot share b: {error}.") from None
+
+
+def pickled(value: Any) -> bytes:
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            """A copy: a view would take all of its base along, and a CUDA tensor its GPU."""
+            return copy_to_cpu(part).__reduce_ex__(4) if torch.is_tensor(part) else NotImplemented
+
+    file = io.BytesIO()
+    Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def moved(nest: Any, device: torch.device) -> Any:
+    def has_to(value: Any) -> bool:
+        with suppress(Exception):  # a dict whose keys are attributes too raises KeyError
+            return callable(value.to)
+        return False
+
+    def move(value: Any) -> Any:
+        result = value.to(device)
+        return value if result is None else result  # a .to() of your own may work in place
+
+    return map_nest(move, nest, has_to)
+
+
+def map_nest(function: Callable, nest: Any, wanted: Callable = torch.is_tensor) -> Any:
+    """A copy of any dicts, tuples and lists, with `function` applied to what is wanted in them."""
+    if wanted(nest):
+        return function(nest)
+    if isinstance(nest, Mapping):
+        return {key: map_nest(function, nest[key], wanted) for key in nest}
+    if isinstance(nest, list):
+        return [map_nest(function, value, wanted) for value in nest]
+    if isinstance(nest, tuple):
+        values = [map_nest(function, value, wanted) for value in nest]
+        return type(nest)(*values) if hasattr(nest, "_fields") else tuple(values)
+    return nest
+
+
+def map_arrays(function: Callable, nest: Any) -> Any:
+    """For inputs and outputs. They hold no list, whose entries might be rows or whole batches."""
+
+    def checked(x: Any) -> Any:
+        if not isinstance(x, Array):
+            raise TypeError(f"expected tensors in dicts and tuples, but found a {type(x).__name__}")
+        return function(x)
+
+    return map_nest(checked, nest, lambda x: isinstance(x, list) or is_leaf(x))
+
+
+def is_leaf(value: object) -> bool:
+    return isinstance(value, Tensor) or not isinstance(value, Mapping | tuple | list | None)
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_nest(found.append, nest)
+    return found
+
+
+def as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    # A copy, since torch takes no array that is big-endian, flipped or read-only.
+    return torch.from_numpy(np.array(value, value.dtype.newbyteorder("=")))
+
+
+def copy_to_cpu(value: Any) -> Tensor:
+    return as_tensor(value).to("cpu", copy=True)
+
+
+# ==== 7. Launching: the workers, the copies of this script, and the flags =========================
+
+WORKER_FAILED = "a worker failed. Once that is cured, a rerun does what is missing."
+B_HAS_CHANGED = f"{WROTE_TO_B} This run's outputs were removed."
+HOW_TO_SPLIT = (
+    "Give run() already_split=True if this copy must do all of `inputs`: they are its own share, or"
+    " no other copy calls run(). Give False if every copy calls it with the same inputs in the same"
+    " order: each then does inputs[rank::world_size]."
+)
+
+
+class Crew(NamedTuple):
+    """How the work is done, which a rerun is free to change."""
+
+    job: "Job"
+    gpus: range
+    nprocs: int
+    readers: int
+    timeout: float
+
+
+class Workers:
+    """They share a queue, and each reports through a pipe of its own, which ends if it dies."""
+
+    def __init__(self, crew: Crew, task: Task, ledger: Ledger, force: bool) -> None:
+        self.crew = crew
+        self.ledger = ledger
+        self.task = pack(task, ledger.folder, force)
+        self.b = Parcel(task.b)
+        if not isinstance(task.model, nn.Module):  # the model that was built here is garbage
+            gc.collect()
+            torch.cuda.empty_cache()
+        self.processes: list[Any] = []
+        self.running: dict[Any, Any] = {}  # by their pipes
+        self.starting = crew.nprocs
+        self.unsaved = 0  # batches
+        self.heard_at = 0.0
+
+    def __enter__(self) -> "Workers":
+        if self.crew.job.launcher == "torchrun":
+            threading.Thread(target=exit_with_parent, daemon=True).start()
+        return self
+
+    def start(self) -> None:
+        context = mp.get_context("spawn")  # a forked process can't use CUDA
+        self.queue = context.Queue()  # of bytes: tensors would each take shared memory
+        self.queue.cancel_join_thread()  # or exiting would wait for ever to flush to dead workers
+        self.turn = context.Lock()
+        for index in range(self.crew.nprocs):
+            ours, theirs = context.Pipe(duplex=False)
+            # Keep these small, or start() hangs whenever a worker dies before it has read them.
+            args = index, self.crew, self.task.path, self.b.path, self.turn, self.queue, theirs
+            process = context.Process(target=worker, args=args, daemon=True)
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.running[ours] = process
+
+    def put(self, batch: list[Item]) -> None:
+        if not self.processes:  # only now, since a rerun may have nothing to do
+            self.start()
+        # A worker has three batches in hand. With no bound, the inputs would fill the memory.
+        while self.unsaved >= 5 * self.crew.nprocs:
+            self.listen()
+        self.unsaved += 1
+        self.queue.put(pickle.dumps(batch))
+
+    def finish(self) -> None:
+        for _ in self.processes:
+            self.queue.put(pickle.dumps([]))  # an empty batch dismisses one worker
+        while self.running:
+            self.listen()
+        for process in self.processes:
+            process.join(10)  # a thread that the task has left running could hold it for ever
+
+    def listen(self, timeout: float | None = None) -> None:
+        pipe: Any
+        for pipe in connection.wait(list(self.running), timeout):
+            try:
+                report = pipe.recv()
+            except (EOFError, OSError):
+                raise Stop(f"{WORKER_FAILED} {fate_of(self.running[pipe])}") from None
+            if isinstance(report, str):
+                raise Stop(report)
+            if report is None:
+                del self.running[pipe]
+                continue
+            self.ledger.settle(report)
+            self.unsaved -= bool(report)
+            self.starting -= not report
+            if not self.starting:
+                self.task.file.close()  # on GPUs, that frees the host's copy of the weights
+        self.heard_at = time.time()
+
+    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        """Leaves no worker behind, and no output that was computed with a changed b."""
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.ledger.report_stale()
+        folder = self.ledger.folder
+        self.task.file.close()
+        with self.b.file:
+            now = digest_of_b(unwrap(self.b.path, torch.device("cpu"), mmap.MAP_SHARED))
+        # A worker stops at an ordinary write to b. This finds one through .data or NumPy too.
+        if now != folder.manifest["b"] or str(error) == B_HAS_CHANGED:
+            for name in self.ledger.queued:
+                with suppress(OSError):
+                    os.unlink(folder.output(name))
+            raise Stop(B_HAS_CHANGED) from None
+
+
+def fate_of(process: Any) -> str:
+    process.join(10)
+    if process.exitcode is not None and process.exitcode < 0:
+        return f"It was ended by {signal.Signals(-process.exitcode).name}."
+    return f"It exited before the work was done, with code {process.exitcode}."
+
+
+def worker(index: int, crew: Crew, parcel: str, b: str, turn: Any, queue: Any, pipe: Any) -> None:
+    """Reports each saved batch, and last an error's text or None."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches all, and needs no tracebacks
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    faulthandler.dump_traceback_later(crew.timeout, file=2)
+    sending = threading.Lock()
+
+    def report(content: list[Item] | str | None) -> None:
+        with sending:
+            faulthandler.dump_traceback_later(crew.timeout, file=2)
+            pipe.send(content)
+
+    try:
+        device = torch.device(f"cuda:{crew.gpus[index % len(crew.gpus)]}" if crew.gpus else "cpu")
+        set_up_thread(device)
+        share_cores(crew.job, crew.nprocs)
+        task, folder = unpack(parcel, device, turn)
+        task = task._replace(b=moved(unwrap(b, device, mmap.MAP_SHARED), device))
+        # Once glibc has freed a block this large, it keeps freed memory for reuse. Otherwise it
+        # gives each batch's memory back, and the page faults take a tenth of a CPU's time.
+        bytearray(30 << 20)
+        gc.freeze()  # or Python spends up to a second at exit on collecting torch's modules
+        work(task, folder, device, crew.readers, queue, report)
+        if crew.gpus and digest_of_b(task.b) != folder.manifest["b"]:  # only we can see this copy
+            raise Stop(B_HAS_CHANGED)
+        return report(None)
+    except Stop as stop:
+        message = str(stop)
+    except SystemExit as error:
+        message = f"a worker exited before the work was done, with {error!r}."
+    except BaseException as error:
+        hint = HOW_TO_PASS_SETTINGS if isinstance(error, NameError) else ""
+        message = f"{WORKER_FAILED}\n{traceback.format_exc()}{hint}".rstrip()
+    sys.stdout.flush()
+    report(message)
+    os._exit(1)  # Python would wait for its threads, and a reader may be stuck
+
+
+def set_up_thread(device: torch.device) -> None:
+    torch.set_grad_enabled(False)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # each thread starts on GPU 0, and would take memory there
+
+
+def threads(count: int, device: torch.device) -> futures.ThreadPoolExecutor:
+    return futures.ThreadPoolExecutor(count, initializer=partial(set_up_thread, device))
+
+
+def exit_with_parent() -> None:
+    """A process that gets SIGKILL cannot clean up, so its children watch it."""
+    if main_process := mp.parent_process():
+        main_process.join()
+    else:
+        torchrun = os.getppid()
+        while os.getppid() == torchrun:
+            time.sleep(0.5)
+    os._exit(1)
+
+
+# ---- Copies of this script -----------------------------------------------------------------------
+
+
+class Job(NamedTuple):
+    """This process's place among the copies of the script that were launched."""
+
+    launcher: str = "python"
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    gpus_bound: bool = False  # the GPUs that this process sees are its alone
 
 
 def find_job() -> Job:
@@ -977,19 +1407,18 @@ def find_job() -> Job:
     by_srun = "SLURM_STEP_ID" in env and "MPI_LOCALNRANKS" not in env
     if int(env.get("OMPI_COMM_WORLD_SIZE", 1 if by_srun else env.get("PMI_SIZE", 1))) > 1:
         advice = "Use `torchrun --nproc_per_node=N SCRIPT`, or `srun python SCRIPT`."
-        sys.exit(f"error: under mpirun or mpiexec, each copy would run alone. {advice}")
+        raise Stop(f"under mpirun or mpiexec, each copy would run alone. {advice}")
     if "SLURM_PTY_PORT" in env and env.get("SLURM_TASK_PID") != str(os.getpid()):
         # A command typed into `srun --pty bash` is no task. Only a real task lacks a terminal.
         with suppress(OSError), open("/dev/tty"):
             return Job()
     if "SLURM_STEP_NUM_TASKS" in env:
-        rank = int(env["SLURM_PROCID"])
-        world_size = int(env["SLURM_STEP_NUM_TASKS"])
+        rank, world_size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
         return Job("srun", rank, world_size, int(env["SLURM_LOCALID"]), tasks, bound)
     tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES") or 1)
     if "SLURM_PROCID" in env and tasks > 1:  # a batch script: a salloc shell has no SLURM_PROCID
         advice = "Use `srun python ...`."
-        sys.exit(f"error: this Slurm job has {tasks} tasks, but only one was started. {advice}")
+        raise Stop(f"this Slurm job has {tasks} tasks, but only one was started. {advice}")
     return Job()
 
 
@@ -1000,38 +1429,26 @@ def own_gpus(job: Job, wanted: str) -> range:
         assigned = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         advice = f"Check nvidia-smi, and that torch {torch.__version__} suits the CUDA driver"
         if wanted == "cuda":
-            sys.exit(f"error: --device cuda, but torch sees 0 GPUs. {advice}, or use --device cpu.")
+            raise Stop(f"--device cuda, but torch sees 0 GPUs. {advice}, or use --device cpu.")
         if wanted == "auto" and assigned not in ("", "-1") and job.local_rank == 0:
             warn(f"GPUs {assigned} are set, but torch cannot use them: using the CPU. {advice}.")
         return range(0)
     if job.gpus_bound:
         return range(count)
-    if job.local_rank >= count:  # wrapping around would put two ranks on a GPU, which NCCL rejects
+    if job.local_rank >= count:
         ranks = max(job.local_size, job.local_rank + 1)
         advice = f"Start at most {count}, or use --device cpu."
-        sys.exit(f"error: {ranks} ranks on this node but {count} GPU(s). {advice}")
+        raise Stop(f"{ranks} ranks on this node but {count} GPU(s). {advice}")
     return range(job.local_rank, count, job.local_size)
 
 
-def share_cores(job: Job, processes: int = 1) -> None:
+def share_cores(job: Job, processes: int) -> None:
     """Each process would otherwise start a thread per core, and they would fight over them."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     granted = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) if job.launcher == "srun" else 0
     cores = min(cores, granted) or cores // job.local_size
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(cores // processes or 1)
-
-
-def exit_with_parent() -> None:
-    """A launcher that gets SIGKILL cannot clean up, so its children watch it."""
-    if parent := mp.parent_process():
-        parent.join()
-        os._exit(1)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        torchrun = os.getppid()
-        while os.getppid() == torchrun:
-            time.sleep(0.5)
-        os._exit(1)
 
 
 def warn(text: str) -> None:
@@ -1045,27 +1462,21 @@ def emit(*words: str, **fields: object) -> None:
     sys.stdout.flush()
 
 
-# ---- Arguments, and a folder of inputs -----------------------------------------------------------
+# ---- The command line, and a folder of inputs ----------------------------------------------------
 
 
-def find_inputs(
-    folder: Path, out_dir: Path, above: tuple[Path, ...] = (), left_out: Counter[str] | None = None
-) -> Iterator[Path]:
-    """The files to do, sorted. Follows links, and counts what it passes over in `left_out`."""
-    left_out = Counter() if left_out is None else left_out
-    here = folder.resolve()
-    if here == out_dir.resolve() or here in above:  # a link can lead back to a folder above
-        return
-    with suppress(OSError, ValueError, TypeError):
-        keys = set(json.loads((folder / MANIFEST).read_bytes()))
-        if above and keys >= {"format", "b", "weights"}:  # ours, and not another program's
-            left_out["output folder"] += 1
-            return
+def find_inputs(folder: Path, passed: set[Path], left_out: Counter[str]) -> Iterator[Path]:
+    """The files to do, sorted. Follows links, except to the folders in `passed`."""
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
-            left_out["hidden"] += path.name != MANIFEST
+            left_out["hidden"] += path.name not in (MANIFEST, LOGS)
         elif path.is_dir():
-            yield from find_inputs(path, out_dir, (*above, here), left_out)
+            if path.resolve() in passed:  # --out-dir, or a folder above that a link leads back to
+                continue
+            if is_output_folder(path):
+                left_out["output folder"] += 1
+            else:
+                yield from find_inputs(path, passed | {path.resolve()}, left_out)
         elif path.suffix.lower() in SUFFIXES:
             yield path
         elif not path.exists():
@@ -1074,11 +1485,18 @@ def find_inputs(
             left_out[path.suffix.lower() or "without a suffix"] += 1
 
 
+def is_output_folder(path: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError):  # another program may use that name too
+        return set(json.loads((path / MANIFEST).read_bytes())) >= {"format", "b", "weights"}
+    return False
+
+
 def run_files(args: argparse.Namespace, **options: Any) -> dict[str, float]:
     job = find_job()
     left_out: Counter[str] = Counter()
+    passed = {args.inputs.resolve(), args.out_dir.resolve()}
     try:
-        paths = find_inputs(args.inputs, args.out_dir, left_out=left_out)
+        paths = find_inputs(args.inputs, passed, left_out) if len(passed) == 2 else ()
         names = [os.path.relpath(path, args.inputs) for path in paths]
     except OSError as error:
         raise Stop(f"cannot list --inputs ({error}).") from None
@@ -1089,15 +1507,15 @@ def run_files(args: argparse.Namespace, **options: Any) -> dict[str, float]:
         needs = f"It needs {' '.join(sorted(SUFFIXES))} files, and can't be --out-dir."
         raise Stop(f"no inputs in {args.inputs}. {needs}")
     try:
-        b = (options.get("load") or load_tensor)(args.shared) if args.shared else None
+        b = load_tensor(args.shared) if args.shared else None
     except Exception as error:
-        raise Stop(f"cannot read --shared {args.shared}: {_reason(error)}") from None
+        raise Stop(f"cannot read --shared {args.shared}: {reason(error)}") from None
 
     def rank_of(name: str) -> int:  # by the name alone: a file may arrive while the nodes list
         return int(hashlib.sha256(os.fsencode(name)).hexdigest(), 16) % job.world_size
 
     mine = [name for name in names if rank_of(name) == job.rank]
-    inputs = ((name, args.inputs / name) for name in mine)
+    inputs = ((name, f"{args.inputs}/{name}") for name in mine)
     return run(inputs, b, args.out_dir, total=len(mine), already_split=True, **options)
 
 
@@ -1119,6 +1537,7 @@ def parse_args() -> argparse.Namespace:
     add("--inputs", type=Path, help="folder of images, .npy or .pt files; unset: run the demo")
     add("--shared", type=Path, help="the file that holds b, if the model takes one")
     add("--out-dir", type=Path, default="./outputs", help="gets a file for each input")
+    add("--force", action="store_true", help="keep the outputs there, although the task changed")
     add("--num-inputs", type=at_least(1), default=200, help="images that the demo generates")
     add("--batch-size", type=at_least(1), default=8, help="inputs that a worker takes at a time")
     add("--readers", type=at_least(1), default=1, help="threads of a worker that load at once")
@@ -1137,12 +1556,14 @@ def main() -> None:
     args = parse_args()
     gc.freeze()  # or Python spends up to a second at exit on collecting torch's modules
     signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))  # so run() cleans up
-    keys = "nprocs", "batch_size", "readers", "device", "seed", "timeout"
+    keys = "nprocs", "batch_size", "readers", "device", "seed", "timeout", "force"
     options = {key: getattr(args, key) for key in keys}
     run_job = run_files if args.inputs else run_demo  # without the demo, just run_files
     try:
         emit("done", **run_job(args, **options))
     except Stop as stop:
+        if stop.counts:
+            emit("done", **stop.counts)
         sys.exit(f"error: {stop}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
@@ -1205,7 +1626,7 @@ def run_demo(args: argparse.Namespace, **options: Any) -> dict[str, float]:
     indices = range(args.num_inputs)
     b = torch.rand(16, 16, generator=torch.Generator().manual_seed(args.seed))
     inputs = ((f"image{i:06}", planted(b, args.seed, i)[0]) for i in indices)
-    counts = run(inputs, b, args.out_dir, total=len(indices), **options)
+    counts = run(inputs, b, args.out_dir, total=len(indices), already_split=False, **options)
     counts["found"] = 0
     for i in indices[job.rank :: job.world_size]:
         scores = torch.load(args.out_dir / f"image{i:06}.pt", weights_only=True)
