@@ -20,7 +20,7 @@ As a demo, which checks the compiled model against an eager one:
     srun python compile_cache_share.py
 
 Import the two functions, or copy everything above the demo. They are part 1. Part 2 undoes a
-warm-up, part 3 is the bundle, part 4 reaches into torch's caches, and part 5 finds the ranks.
+warm-up, part 3 is the bundle, part 4 reaches into torch's caches, and part 5 connects the ranks.
 """
 
 import argparse
@@ -48,7 +48,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -103,26 +103,27 @@ def compile_shared(
     result = compiled if is_list else compiled[0]
     share, is_saved = gather((share, bool(bundle_path)))[0]  # rank 0 decides for all
     cache_moves = share and (is_saved or len(set(gather(cache_folders()))) > 1)
+    # With Inductor's static launcher, which is quicker, a kernel holds the path of its cache.
+    settings = {"use_static_cuda_launcher": False} if cache_moves else {}
 
     def run_warm_up() -> None:
-        with state_kept(models), kernels_relocatable(cache_moves):
+        with state_kept(models), torch._inductor.config.patch(settings):
             warm_up(result)
 
     report = {} if report is None else report
     with patient_group(timeout) as group:
-        message: list[Any] = [None, None]  # rank 0's bundle, and its failure
+        message: list[Any] = [None]  # rank 0's bundle, or its failure
         if share and is_first:
             try:
-                message[0] = compile_for_all(run_warm_up, bundle_path, report)
+                message = [compile_for_all(run_warm_up, bundle_path, report)]
             except Exception as error:
-                dist.broadcast_object_list([None, repr(error)], 0, group)
+                dist.broadcast_object_list([f"rank 0 failed to compile: {error}"], 0, group)
                 raise
         dist.broadcast_object_list(message, 0, group)
-        bundle, failure = message
-        if failure:
-            raise RuntimeError(f"rank 0 failed to compile: {failure}")
+        if isinstance(message[0], str):
+            raise RuntimeError(message[0])
         if not (share and is_first):
-            warm_up_from(bundle, "rank0", run_warm_up, report)
+            warm_up_from(message[0], "rank0", run_warm_up, report)
     return result
 
 
@@ -131,31 +132,27 @@ def pin_gpu(job: Any = None) -> Any:
 
     The device is then plain "cuda" on every rank. Remove torch.cuda.set_device(local_rank),
     f"cuda:{local_rank}" and DDP's device_ids=[local_rank]: they name GPUs that are now hidden.
-    Given a Job, such as ddp_mnist's, it returns the one to go on with.
+    Given ddp_mnist's Job, it returns the one to go on with.
     """
-    if job is None and mp.parent_process() and "LOCAL_RANK" not in os.environ:
-        advice = "Set RANK, WORLD_SIZE and LOCAL_RANK in os.environ first, or use torchrun."
-        sys.exit(f"error: pin_gpu cannot tell which rank this spawned process is. {advice}")
-    job = job or find_job()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:  # device_count() then asks NVML, which doesn't start CUDA
         listed = ",".join(map(str, range(torch.cuda.device_count())))
     names = (name.strip() for name in listed.split(","))
     gpus = list(itertools.takewhile(lambda name: name not in ("", "-1"), names))  # as CUDA reads it
-    index = 0 if job.gpus_bound else job.local_rank
+    index = own_gpu_index(len(gpus)) if job is None else 0 if job.gpus_bound else job.local_rank
     if index < len(gpus):
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[index]
     if not gpus or not torch.cuda.is_available():
         return job
     if index >= len(gpus):
-        problem = f"{max(job.local_size, index + 1)} ranks on this node but {len(gpus)} GPU(s)"
+        problem = f"at least {index + 1} ranks on this node but {len(gpus)} GPU(s)"
         sys.exit(f"error: {problem}. Start at most {len(gpus)}.")
     torch.cuda.init()
     count = len(torch.cuda.default_generators)  # device_count() may just reread the variable
     if count != 1:
         advice = "Call pin_gpu before any query, even torch.cuda.is_available()."
         sys.exit(f"error: the pin came too late: CUDA started with {count} GPUs. {advice}")
-    return job._replace(gpus_bound=True)
+    return job and job._replace(gpus_bound=True)
 
 
 # ==== 2. Keeping the model's state over a warm-up =================================================
@@ -168,7 +165,7 @@ def state_kept(model: nn.Module) -> Iterator[None]:
     Everything is put back in place, since optimizers and compiled graphs hold the same objects.
     """
     seen: dict[int, object] = {}  # holding each value keeps its id from being used again
-    packages = {package_of(module) for module in model.modules()} - {"torch"}
+    packages = {package_of(module) for module in model.modules()}
 
     def keep_all(*roots: object) -> None:
         pending = list(roots)
@@ -191,7 +188,10 @@ def state_kept(model: nn.Module) -> Iterator[None]:
         for parameter in model.parameters():
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
-        keep_all(*model.modules(), *model.parameters(), *model.buffers())
+        parts = [*model.modules(), *model.parameters(), *model.buffers()]
+        for part in parts:  # a lazy layer and its weights change their classes
+            undo.callback(object.__setattr__, part, "__class__", type(part))
+        keep_all(*parts)
         undo.callback(register_optimizer_step_pre_hook(keep_optimizer).remove)
         # Schedulers and scalers have no such hook, so look for them among all objects.
         kinds = LRScheduler, torch.GradScaler
@@ -203,7 +203,7 @@ def keep(value: Any, undo: ExitStack, packages: set[str]) -> Iterable[object]:
     """Have `undo` put one value back as it is now. Returns the values that it holds."""
     if isinstance(value, Tensor) and not value.is_meta:
         values = value.data.to("cpu", copy=True)
-        undo.callback(restore_tensor, value, type(value), value.requires_grad, value.data, values)
+        undo.callback(restore_tensor, value, value.requires_grad, value.data, values)
     elif type(value) is np.ndarray and value.flags.writeable:
         undo.callback(np.copyto, value, value.copy())
     elif isinstance(value, torch.Generator | np.random.RandomState):
@@ -219,14 +219,11 @@ def keep(value: Any, undo: ExitStack, packages: set[str]) -> Iterable[object]:
     elif isinstance(value, tuple):
         return value
     elif is_part_of_the_model(value, packages):
-        undo.callback(object.__setattr__, value, "__class__", type(value))  # a lazy layer's changes
-        slots = [name for name in getattr(value, "__slots__", ()) if hasattr(value, name)]
-        held = {name: getattr(value, name) for name in slots if not name.startswith("__")}
+        slots = [name for name in getattr(type(value), "__slots__", ()) if name[:2] != "__"]
+        held = {name: getattr(value, name) for name in slots if hasattr(value, name)}
         for name, member in held.items():
             undo.callback(object.__setattr__, value, name, member)
         return [getattr(value, "__dict__", None), *held.values()]
-    elif isinstance(value, SimpleNamespace | argparse.Namespace):
-        return [vars(value)]
     return ()
 
 
@@ -235,29 +232,26 @@ def is_part_of_the_model(value: object, packages: set[str]) -> bool:
 
     Other libraries' objects are left alone: a logger or a data loader breaks if it is wound back.
     """
-    if isinstance(value, nn.Module):
+    if isinstance(value, nn.Module | SimpleNamespace | argparse.Namespace):
         return not isinstance(value, DistributedDataParallel)  # half of its state is in C++
     package = package_of(value)
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     is_library = package in sys.stdlib_module_names or "-packages" in file
-    return not isinstance(value, type) and (package in packages or not is_library)
+    return package != "torch" and (package in packages or not is_library)
 
 
 def package_of(value: object) -> str:
     return type(value).__module__.partition(".")[0]
 
 
-def restore_tensor(
-    tensor: Tensor, kind: type, requires_grad: bool, memory: Tensor, values: Tensor
-) -> None:
+def restore_tensor(tensor: Tensor, requires_grad: bool, memory: Tensor, values: Tensor) -> None:
     """`memory` is where its values were, since a layer may have assigned to `.data` or resized."""
     is_plain = type(memory) is Tensor and memory.layout == torch.strided
-    if not (is_plain and torch.equal(memory.cpu(), values)):  # some tensors can't be written to
+    if not (is_plain and torch.equal(memory.cpu(), values)):  # an expanded one can't be written to
         memory.copy_(values)
     tensor.data = memory
     if tensor.requires_grad != requires_grad:
         tensor.requires_grad = requires_grad
-    tensor.__class__ = kind  # a lazy layer's weights change theirs
 
 
 def refill(container: Any, contents: dict[Any, Any] | list[Any]) -> None:
@@ -280,12 +274,10 @@ def compile_for_all(
     warm_up: Callable[[], None], path: Path | str | None, report: dict[str, Any]
 ) -> bytes | None:
     """Rank 0's part: start from the saved bundle, and replace it if that was not enough."""
-    saved = None
-    if path and os.path.lexists(path):
-        saved = read_bundle(Path(path))
-        if saved is None:
-            warn(f"{path} is not a readable bundle, so it is left alone and rank 0 compiles.")
-            path = None
+    saved = read_bundle(Path(path)) if path else None
+    if path and saved is None:
+        warn(f"{path} is not a readable bundle, so it is left alone and rank 0 compiles.")
+        path = None
     artifact = warm_up_from(saved, "bundle", warm_up, report)
     if report["source"] != "compiled":
         return saved if report["source"] == "bundle" else None
@@ -373,7 +365,9 @@ def install(bundle: bytes, source: str) -> set[str] | None:
 
 
 def read_bundle(path: Path) -> bytes | None:
-    """None for a file that is no bundle, nor what is left of one."""
+    """Empty if there is none yet. None for a file that is no bundle, nor what is left of one."""
+    if not os.path.lexists(path):
+        return b""
     with suppress(OSError), path.open("rb") as file:
         start = file.read(len(BUNDLE_MAGIC))
         if BUNDLE_MAGIC.startswith(start) and path.is_file():  # /dev/null reads as empty too
@@ -409,10 +403,9 @@ def prepare_torch() -> None:
     # backward formula or decomposition. So trace such graphs anew. Inductor's cache comes next,
     # knows what was traced, and still saves the compile.
     def check_cacheable(gm: Any, torchs_check: Any = autograd_cache.check_cacheable) -> None:
-        if custom_nodes(gm):
-            raise autograd_cache.BypassAOTAutogradCache(
-                "the graph runs code that is not in its key"
-            )
+        graphs = [part.graph for part in gm.modules() if isinstance(part, torch.fx.GraphModule)]
+        if any(is_custom(node) for graph in graphs for node in graph.nodes):
+            raise autograd_cache.BypassAOTAutogradCache("it runs code that is not in its key")
         torchs_check(gm)
 
     autograd_cache.check_cacheable = check_cacheable
@@ -428,21 +421,11 @@ def prepare_torch() -> None:
     codecache.CacheBase.get_system()
 
 
-def custom_nodes(gm: torch.fx.GraphModule) -> list[torch.fx.Node]:
-    """The calls of ops other than torch's own, and the tensor subclasses, which redefine ops."""
-    graphs = [module.graph for module in gm.modules() if isinstance(module, torch.fx.GraphModule)]
-    return [
-        node
-        for graph in graphs
-        for node in graph.nodes
-        if re.match(r"torch\._ops\.(?!aten$)", getattr(node.target, "__module__", None) or "")
-        or hasattr(node.meta.get("example_value"), "__tensor_flatten__")
-    ]
-
-
-def kernels_relocatable(cache_moves: bool) -> Any:
-    """With Inductor's static launcher, which is quicker, a kernel holds its cache's path."""
-    return torch._inductor.config.patch({"use_static_cuda_launcher": False} if cache_moves else {})
+def is_custom(node: torch.fx.Node) -> bool:
+    """A call of an op that isn't ATen's, or a tensor subclass, which can redefine any op."""
+    home = getattr(node.target, "__module__", None) or ""
+    is_custom_op = home.startswith("torch._ops.") and home != "torch._ops.aten"
+    return is_custom_op or hasattr(node.meta.get("example_value"), "__tensor_flatten__")
 
 
 @contextmanager
@@ -485,84 +468,51 @@ def read_proc(name: str) -> str:
     return os.fsdecode(Path("/proc", name).read_bytes()) if sys.platform == "linux" else ""
 
 
-# ==== 5. Finding the ranks ========================================================================
+# ==== 5. The ranks ================================================================================
 
 
-class Job(NamedTuple):
-    """This process's place among the copies of the script that were launched."""
-
-    launcher: str = "python"
-    rank: int = 0
-    world_size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
-    gpus_bound: bool = False  # the GPUs that this process sees are its alone
-
-
-def find_job() -> Job:
+def own_gpu_index(visible: int) -> int:
     env = os.environ
-    gpus = len(env.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split())
-    tasks = len(env.get("SLURM_GTIDS", "").replace(",", " ").split())  # those on this node
+    if "LOCAL_RANK" not in env and (is_under_mpi() or mp.parent_process()):
+        sys.exit("error: pin_gpu cannot tell which rank this is. Set LOCAL_RANK, or use torchrun.")
+    index = int(env.get("LOCAL_RANK") or env.get("SLURM_LOCALID") or 0)
+    tasks = len(env.get("SLURM_GTIDS", "").split(","))  # those on this node
     # Slurm has given each task GPUs of its own if the node has enough for all that they see.
-    bound = 0 < gpus * tasks <= int(env.get("SLURM_GPUS_ON_NODE", 0))
-    local_rank = int(env.get("LOCAL_RANK") or env.get("SLURM_LOCALID") or 0)
-    if "RANK" in env and "WORLD_SIZE" in env:  # first, because torchrun may itself run under srun
-        launcher = "srun" if "SLURM_STEP_ID" in env else "env"
-        launcher = "torchrun" if "TORCHELASTIC_RUN_ID" in env else launcher
-        local_size = int(env.get("LOCAL_WORLD_SIZE", 1))
-        bound = bound and launcher == "srun" and not mp.parent_process()  # it is the whole task
-        return Job(
-            launcher, int(env["RANK"]), int(env["WORLD_SIZE"]), local_rank, local_size, bound
-        )
-    if int(env.get("OMPI_COMM_WORLD_SIZE") or env.get("MPI_LOCALNRANKS") or 1) > 1:
-        sys.exit("error: under mpirun or mpiexec, each copy would run alone. Use torchrun or srun.")
-    if "SLURM_PTY_PORT" in env and env.get("SLURM_TASK_PID") != str(os.getpid()):
-        # A command typed into `srun --pty bash` is no task. Only a real task lacks a terminal.
-        with suppress(OSError), open("/dev/tty"):
-            return Job()
-    if "SLURM_STEP_NUM_TASKS" in env:
-        rank, world_size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-        return Job("srun", rank, world_size, local_rank, tasks, bound)
-    tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES") or 1)
-    if "SLURM_PROCID" in env and tasks > 1:  # a batch script: a salloc shell has no SLURM_PROCID
-        advice = "Use `srun python ...`."
-        sys.exit(f"error: this Slurm job has {tasks} tasks, but only one was started. {advice}")
-    return Job()
+    is_bound = tasks > 1 and 0 < visible * tasks <= int(env.get("SLURM_GPUS_ON_NODE", 0))
+    return index % visible if is_bound else index
+
+
+def is_under_mpi() -> bool:
+    return int(os.getenv("OMPI_COMM_WORLD_SIZE") or os.getenv("MPI_LOCALNRANKS") or 1) > 1
 
 
 @contextmanager
 def patient_group(timeout: float) -> Iterator[Any]:
     """A compile can outlast the default group's timeout. And gloo notices a dead rank at once."""
-    masters = gather(master_as_seen_here())
-    if "MASTER_ADDR" in os.environ:  # the caller's group may be NCCL's alone
-        choose_gloo_interface([masters[dist.get_rank()], *masters])
+    choose_gloo_interface(gather)  # the caller's own group may be NCCL's alone
     group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
     yield group
     dist.barrier(group)  # a rank that has to compile after all needs the long wait too
     dist.destroy_process_group(group)
 
 
-def master_as_seen_here() -> str:
-    name = os.environ.get("MASTER_ADDR", "127.0.0.1")
-    with suppress(OSError):
-        return socket.gethostbyname(name)
-    return name
-
-
-def choose_gloo_interface(masters: list[str]) -> None:
-    """Use the interface that leads to the master, given its address as we and other ranks see it.
+def choose_gloo_interface(exchange: Callable[[str], list[str]]) -> None:
+    """Use the interface that leads to the master. `exchange` gathers a text from every rank.
 
     Left alone, gloo advertises what this host's own name resolves to. On Debian and Ubuntu that is
     127.0.1.1, which no other host can reach. So the master learns its address from the others.
     """
-    if "GLOO_SOCKET_IFNAME" in os.environ or sys.platform != "linux":
+    ours = os.environ.get("MASTER_ADDR", "")
+    with suppress(OSError):
+        ours = ours and socket.gethostbyname(ours)
+    remote = [address for address in (ours, *exchange(ours)) if not address.startswith("127.")]
+    if not ours or "GLOO_SOCKET_IFNAME" in os.environ or sys.platform != "linux":
         return
     import fcntl
 
     siocgifaddr, address_field = 0x8915, slice(20, 24)  # Linux's call for an interface's address
-    master = next((address for address in masters if not address.startswith("127.")), "127.0.0.1")
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((master, 1))  # sends nothing, but picks our address on the route
+        probe.connect((remote[0] if remote else ours, 1))  # sends nothing, but picks the route
         for _, name in socket.if_nameindex():
             with suppress(OSError):  # an interface with no address
                 reply = fcntl.ioctl(probe, siocgifaddr, name.encode().ljust(40, b"\0"))
@@ -610,12 +560,12 @@ def step(model: nn.Module, seed: int, device: torch.device, args: argparse.Names
     return outputs.detach()
 
 
-def demo(job: Job, device: torch.device, args: argparse.Namespace) -> dict[str, Any]:
+def demo(device: torch.device, args: argparse.Namespace) -> dict[str, Any]:
     """Compile, then take real steps beside an eager twin. Returns this rank's line."""
     torch.manual_seed(args.seed)
     model = build_model(args).to(device).train(not args.inference)
     eager = copy.deepcopy(model)
-    report = {"rank": job.rank, "device": device}
+    report = {"rank": dist.get_rank(), "device": device}
     compiled = compile_shared(
         model,
         lambda module: step(module, args.seed, device, args),
@@ -638,7 +588,7 @@ def demo(job: Job, device: torch.device, args: argparse.Namespace) -> dict[str, 
     with torch.compiler.set_stance("fail_on_recompile"):
         for index in range(3):
             optimizer.zero_grad()
-            seed = args.seed + index * job.world_size + job.rank
+            seed = args.seed + index * dist.get_world_size() + dist.get_rank()
             results = [outputs_and_gradients(twin, seed) for twin in twins]
             for ours, theirs in zip(*results, strict=True):
                 errors.append((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-3))
@@ -646,60 +596,50 @@ def demo(job: Job, device: torch.device, args: argparse.Namespace) -> dict[str, 
     return report | {"max_error": f"{torch.stack(errors).max().item():.1e}"}
 
 
-def worker(job: Job, url: str, args: argparse.Namespace) -> None:
-    """One rank, however it was launched."""
+def worker(launcher: str, url: str, args: argparse.Namespace) -> None:
+    """One rank, with torchrun's variables, however it was launched."""
     # KeyboardInterrupt can't end a collective. mp.spawn also sends SIGINT if its parent dies.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    device = choose_device(job, args.device)
+    device = choose_device(args.device)
     if "OMP_NUM_THREADS" not in os.environ:  # each rank would start a thread for every core
-        granted = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) if job.launcher == "srun" else 0
-        torch.set_num_threads(granted or torch.get_num_threads() // job.local_size or 1)
+        share = torch.get_num_threads() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        granted = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) if launcher == "srun" else 0
+        torch.set_num_threads(granted or share or 1)
     # torch's cache keys depend on the order of sys.modules, and mp.spawn puts this script early in
     # it. Move it to the end, or a bundle made under plain python would miss under torchrun.
     sys.modules["__mp_main__"] = sys.modules.pop("__mp_main__")
-    with private_cache():
+    with scratch_folder() as cache:  # so that no rank passes by finding another's files
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
+        tempfile.tempdir = cache  # precompiled headers go there
         prepare_torch()  # before the group, whose threads these imports would keep alive
         gc.freeze()  # or Python spends up to a second at exit on collecting torch's modules
-        backend = connect(job, url, device, args.timeout)
-        if job.rank == 0:
-            setup = f"launcher={job.launcher} backend={backend} world_size={job.world_size}"
-            emit(f"start {setup} device={device.type}")
-        reports = gather(demo(job, device, args))
-        if job.rank == 0:
-            for report in reports:
-                emit(" ".join(f"{key}={value}" for key, value in report.items()))
+        backend = connect(url, device, timedelta(seconds=args.timeout))
+        size = dist.get_world_size()
+        emit(f"start launcher={launcher} backend={backend} world_size={size} device={device.type}")
+        reports = gather(demo(device, args))
+        for report in reports:
+            emit(" ".join(f"{key}={value}" for key, value in report.items()))
         gather(None)  # torchrun kills the other ranks once one exits, so let rank 0 print first
         dist.destroy_process_group()
     if wrong := [report["rank"] for report in reports if not float(report["max_error"]) < 1e-3]:
         sys.exit(f"error: on rank(s) {wrong}, the compiled outputs or gradients differ from eager.")
-    if job.rank == 0:
-        missed = sum(report["source"] == "compiled" for report in reports[1:] if not args.no_share)
-        emit(f"done world_size={job.world_size} followers_missed={missed}")
+    missed = sum(report["source"] == "compiled" for report in reports[1:] if not args.no_share)
+    emit(f"done world_size={size} followers_missed={missed}")
 
 
-def choose_device(job: Job, wanted: str) -> torch.device:
+def choose_device(wanted: str) -> torch.device:
     if wanted != "cpu":
-        pin_gpu(job)
+        pin_gpu()
         if torch.cuda.is_available():
             return torch.device("cuda", 0)
         problem = f"torch {torch.__version__} sees 0 GPUs. Check nvidia-smi, or use --device cpu"
         if wanted == "cuda":
             sys.exit(f"error: --device cuda, but {problem}.")
-        if os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1") and job.local_rank == 0:
+        if os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1"):
             warn(f"using the CPU: CUDA_VISIBLE_DEVICES is set, but {problem}.")
     if not shutil.which(compiler := os.environ.get("CXX", "g++")):
         sys.exit(f"error: the C++ compiler {compiler} was not found. Install g++, or set CXX.")
     return torch.device("cpu")
-
-
-@contextmanager
-def private_cache() -> Iterator[None]:
-    """An empty cache for each rank, so that none passes by finding another's files."""
-    with scratch_folder() as folder:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TMPDIR=folder)
-        os.environ.pop("TRITON_CACHE_DIR", None)
-        tempfile.tempdir = None  # read TMPDIR again: precompiled headers go there
-        yield
 
 
 @contextmanager
@@ -712,46 +652,71 @@ def scratch_folder() -> Iterator[str]:
         yield folder
 
 
-def connect(job: Job, url: str, device: torch.device, seconds: float) -> str:
+def connect(url: str, device: torch.device, timeout: timedelta) -> str:
     """Join the process group. Returns the device's back end."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-    timeout = timedelta(seconds=seconds)
+
+    def exchange(text: str) -> list[str]:
+        store.set(f"text/{rank}", text)
+        return [store.get(f"text/{other}").decode() for other in range(size)]
+
     try:
-        store, _, _ = next(dist.rendezvous(url, job.rank, job.world_size, timeout=timeout))
-        store.set(f"master/{job.rank}", master_as_seen_here() if url == "env://" else "127.0.0.1")
-        masters = store.multi_get([f"master/{rank}" for rank in (job.rank, *range(job.world_size))])
-        choose_gloo_interface([address.decode() for address in masters])
+        store, _, _ = next(dist.rendezvous(url, rank, size, timeout=timeout))
+        choose_gloo_interface(exchange)
         backends = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
-        dist.init_process_group(backends, None, timeout, job.world_size, job.rank, store)
+        dist.init_process_group(backends, timeout=timeout, world_size=size, rank=rank, store=store)
     except (RuntimeError, ValueError) as error:
         advice = "Check MASTER_ADDR, MASTER_PORT, GLOO_SOCKET_IFNAME, and that every rank started."
-        sys.exit(f"error: rank {job.rank} of {job.world_size} cannot connect ({error}). {advice}")
+        sys.exit(f"error: rank {rank} of {size} cannot connect ({error}). {advice}")
     return backend
 
 
-def name_the_master(job: Job) -> None:
-    """Plain srun gives neither an address nor a port."""
+def emit(line: str) -> None:
+    if os.environ["RANK"] == "0":
+        print(f"{line}\n", end="", flush=True)  # one write, which no other rank's warning can split
+
+
+def find_launcher() -> str:
+    """Under plain srun, this also sets the variables that torchrun would."""
     env = os.environ
+    if "TORCHELASTIC_RUN_ID" in env:  # first, because torchrun may itself run under srun
+        return "torchrun"
+    if "RANK" in env and "WORLD_SIZE" in env:
+        return "srun" if "SLURM_STEP_ID" in env else "env"
+    if is_under_mpi():
+        sys.exit("error: under mpirun or mpiexec, each copy would run alone. Use torchrun or srun.")
+    if "SLURM_PTY_PORT" in env and env.get("SLURM_TASK_PID") != str(os.getpid()):
+        # A command typed into `srun --pty bash` is no task. Only a real task lacks a terminal.
+        with suppress(OSError), open("/dev/tty"):
+            return "python"
+    if "SLURM_STEP_NUM_TASKS" not in env:
+        tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES") or 1)
+        if "SLURM_PROCID" in env and tasks > 1:  # a salloc shell has no SLURM_PROCID
+            problem = f"this Slurm job has {tasks} tasks, but only one was started"
+            sys.exit(f"error: {problem}. Use `srun python ...`.")
+        return "python"
+    env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])
+    env["LOCAL_WORLD_SIZE"] = str(len(env["SLURM_GTIDS"].split(",")))
     # All tasks must arrive at one port, which other jobs and steps on the node don't use. The
     # kernel gives those from 32768 on to any connection, so stay below.
     port = 20000 + (int(env["SLURM_JOB_ID"]) * 97 + int(env["SLURM_STEP_ID"])) % 12000
     env.setdefault("MASTER_PORT", str(port))
-    if job.local_size == job.world_size:
-        env.setdefault("MASTER_ADDR", "127.0.0.1")
     if "MASTER_ADDR" not in env:
-        show = functools.partial(subprocess.run, stdout=subprocess.PIPE, text=True, timeout=30)
-        try:
-            names = show(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]).stdout
-            name = names.split()[0]
-            address = re.search(r"NodeAddr=(\S+)", show(["scontrol", "show", "node", name]).stdout)
-        except (OSError, IndexError, subprocess.TimeoutExpired) as error:
-            sys.exit(f"error: cannot find the first node's address ({error}). Set MASTER_ADDR.")
-        # A node's Slurm name need not resolve. Its NodeAddr does, but some sites hide it.
-        env["MASTER_ADDR"] = address[1] if address else name
+        on_one_node = env["LOCAL_WORLD_SIZE"] == env["WORLD_SIZE"]
+        env["MASTER_ADDR"] = "127.0.0.1" if on_one_node else first_node()
+    return "srun"
 
 
-def emit(line: str) -> None:
-    print(f"{line}\n", end="", flush=True)  # one write, which another rank's warning can't split
+def first_node() -> str:
+    show = functools.partial(subprocess.run, stdout=subprocess.PIPE, text=True, timeout=30)
+    try:
+        names = show(["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]).stdout
+        name = names.split()[0]
+        address = re.search(r"NodeAddr=(\S+)", show(["scontrol", "show", "node", name]).stdout)
+    except (OSError, IndexError, subprocess.TimeoutExpired) as error:
+        sys.exit(f"error: cannot find the first node's address ({error}). Set MASTER_ADDR.")
+    return address[1] if address else name  # a name need not resolve, but some sites hide NodeAddr
 
 
 def at_least(minimum: int, kind: type = int) -> Callable[[str], Any]:
@@ -787,24 +752,24 @@ def parse_args() -> argparse.Namespace:
     return args
 
 
-def spawned(rank: int, count: int, url: str, args: argparse.Namespace) -> None:
-    worker(Job("spawn", rank, count, rank, count), url, args)
+def spawned(rank: int, url: str, args: argparse.Namespace) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    worker("spawn", url, args)
 
 
 def main() -> None:
-    args, job = parse_args(), find_job()
-    if job.launcher != "python":
+    args, launcher = parse_args(), find_launcher()
+    if launcher != "python":
         if args.nprocs:
-            sys.exit(f"error: leave out --nprocs: {job.launcher} sets the number of ranks.")
-        if job.launcher == "srun":
-            name_the_master(job)
-        return worker(job, "env://", args)
+            sys.exit(f"error: leave out --nprocs: {launcher} sets the number of ranks.")
+        return worker(launcher, "env://", args)
     gpus = torch.cuda.device_count() if args.device != "cpu" and torch.cuda.is_available() else 0
     count = args.nprocs or gpus or 2
+    os.environ.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with scratch_folder() as folder:  # the ranks meet in a file, so no port can be taken
         try:
-            mp.spawn(spawned, (count, f"file://{folder}/store", args), count)
+            mp.spawn(spawned, (f"file://{folder}/store", args), count)
         except (mp.ProcessExitedException, mp.ProcessRaisedException) as error:
             sys.exit(f"error: {error}")
 

@@ -1,140 +1,261 @@
-"""What makes a bundle usable elsewhere (one GPU index on all ranks), and what a rank does with a bad one."""
+"""Followers and later jobs use what rank 0 compiled, and never what is stale, corrupt or foreign."""
 
 import hashlib
 import os
 import pickle
+import signal
+import time
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from forked_ranks import in_a_rank, job
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
 
 import compile_cache_share as share
-from compile_cache_share import Job, own_gpus, pin_gpu
+from compile_cache_share import compile_shared
 
 
-@pytest.fixture
-def driver(monkeypatch):
-    """A pretend machine with four GPUs. Like CUDA, it reads CUDA_VISIBLE_DEVICES only at the first query."""
-    started = []
+def product(*shapes, path="bundle", **keywords):
+    """Compiles a matrix product, which needs no C++ kernel, for each number of rows. Returns the report."""
+    layer, report = nn.Linear(2, 2, bias=False), {}
 
-    def listed():
-        return [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",") if gpu not in ("", "-1")]
+    def outputs(model):
+        return [model(torch.ones(rows, 2)) for rows in shapes]
 
-    def is_available():
-        if not started:
-            started.append(listed())
-            monkeypatch.setattr(torch.cuda, "default_generators", started[0])
-        return bool(started[0])
-
-    monkeypatch.setattr(torch.cuda, "is_available", is_available)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(listed()))
-    monkeypatch.setattr(torch.cuda, "init", is_available)
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    return started
+    with torch.no_grad():
+        model = compile_shared(layer, outputs, bundle_path=path, report=report, dynamic=False, **keywords)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_close(outputs(model), outputs(layer))
+    return report
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize(
-    ("listed", "physical"),
-    [
-        (None, ["0", "1"]),
-        ("3, 1,0", ["3", "1"]),
-        ("GPU-aa,GPU-bb", ["GPU-aa", "GPU-bb"]),
-        ("MIG-a,MIG-b", ["MIG-a", "MIG-b"]),
-    ],
-)
-def test_each_rank_gets_a_distinct_gpu_as_index_0(driver, listed, physical, rank):
-    if listed:
-        os.environ["CUDA_VISIBLE_DEVICES"] = listed
-    assert list(own_gpus(pin_gpu(Job("torchrun", 2 + rank, 4, rank, 2)), "cuda")) == [0]
-    assert driver == [[physical[rank]]]
+def sources(ranks):
+    return [rank.value["source"] for rank in ranks]
 
 
-@pytest.mark.parametrize("job", [Job("srun", 3, 4, 3, 4, gpus_bound=True), Job("torchrun", 3, 4, 0, 4)])
-def test_a_gpu_that_the_launcher_has_bound_is_kept(driver, job):
-    os.environ["CUDA_VISIBLE_DEVICES"] = "2"
-    assert list(own_gpus(pin_gpu(job), "cuda")) == [0] and driver == [["2"]]
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    assert sources(job(folder, product, 3, ranks=2)) == ["compiled", "rank0"]
+    return (folder / "bundle").read_bytes()
 
 
-@pytest.mark.parametrize("listed", ["", "-1"])
-def test_hidden_gpus_stay_hidden(driver, listed):
-    os.environ["CUDA_VISIBLE_DEVICES"] = listed
-    assert not any(own_gpus(pin_gpu(Job(local_rank=rank, local_size=2)), "auto") for rank in (0, 1))
-    assert driver == [[]]
+def test_a_bundle_that_lacks_a_graph_is_rebuilt_with_the_old_graph_and_the_new(tmp_path, saved):
+    (tmp_path / "bundle").write_bytes(saved)
+    first, second = job(tmp_path, product, 3, 4, ranks=2)
+    assert sources([first, second]) == ["compiled", "rank0"] and "stale" in first.err and not second.err
+    assert (first.value["cache_hits"], first.value["cache_misses"], second.value["cache_hits"]) == (1, 1, 2)
+    assert sources(job(tmp_path, product, 3, 4, ranks=2)) == ["bundle", "rank0"]
 
 
-def test_too_few_gpus_is_an_error(driver):
-    with pytest.raises(SystemExit, match="5 ranks on this node but 4 GPU"):
-        own_gpus(pin_gpu(Job(local_rank=4, local_size=5)), "auto")
+def test_a_stale_bundle_is_rebuilt_although_the_nodes_own_cache_has_the_graph(tmp_path, saved):
+    (tmp_path / "bundle").write_bytes(saved)
+    warm = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache{rank}"}
+    job(tmp_path, product, 4, path="other", env=warm)
+    assert sources(job(tmp_path, product, 4, ranks=2, env=warm)) == ["compiled", "rank0"]
 
 
-def test_with_no_argument_the_pin_finds_its_rank_and_refuses_too_few_gpus(driver):
-    os.environ.update(TORCHELASTIC_RUN_ID="x", RANK="7", WORLD_SIZE="10", LOCAL_RANK="2", LOCAL_WORLD_SIZE="5")
-    pin_gpu()
-    assert driver == [["2"]]
-    os.environ.update(LOCAL_RANK="4", CUDA_VISIBLE_DEVICES="0,1,2,3")
-    with pytest.raises(SystemExit, match="5 ranks on this node but 4 GPU"):
-        pin_gpu()
+@pytest.mark.parametrize("kept", [0, 5, -1])
+def test_a_truncated_bundle_is_rebuilt(tmp_path, saved, kept):
+    (tmp_path / "bundle").write_bytes(saved[:kept])
+    assert sources(job(tmp_path, product, 3)) == ["compiled"]
+    assert sources(job(tmp_path, product, 3)) == ["bundle"]
 
 
-def test_with_no_argument_under_mp_spawn_the_pin_does_not_put_every_rank_on_one_gpu(driver, monkeypatch):
-    monkeypatch.setattr(share.mp, "parent_process", object)
-    with pytest.raises(SystemExit, match=r"cannot tell which rank.*LOCAL_RANK"):
-        pin_gpu()
+@pytest.mark.parametrize(("path", "warning"), [("notes", "not a readable bundle"), ("notes/bundle", "cannot save")])
+def test_a_path_that_cannot_hold_a_bundle_costs_a_warning_and_no_file(tmp_path, path, warning):
+    (tmp_path / "notes").write_text("my notes")
+    ranks = job(tmp_path, product, 3, path=path, ranks=2)
+    assert sources(ranks) == ["compiled", "rank0"] and warning in ranks[0].err
+    assert (tmp_path / "notes").read_text() == "my notes"
 
 
-def test_a_pin_that_comes_too_late_is_an_error(driver):
-    torch.cuda.is_available()
-    with pytest.raises(SystemExit, match="too late: CUDA started with 4 GPUs"):
-        pin_gpu(Job())
+def rewritten(bundle, files, **fingerprint):
+    """Format 1, which every release has written, spelled out."""
+    magic = b"compile-cache-share bundle\n"
+    contents = pickle.loads(bundle[len(magic) + 32 :])
+    payload = pickle.dumps(contents | {"files": files, "fingerprint": contents["fingerprint"] | fingerprint})
+    return magic + hashlib.sha256(payload).digest() + payload
 
 
-@pytest.fixture
-def cache(tmp_path, group_of_one, monkeypatch):
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "cache")
-    monkeypatch.setattr(torch.compiler, "load_cache_artifacts", lambda artifact: "loaded")
-    return tmp_path / "cache"
+@in_a_rank
+def test_only_a_sound_bundle_for_this_machine_is_installed_and_it_repairs_the_cache(tmp_path, saved):
+    files, kernel = {"ab/kernel.so": b"code"}, Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "ab/kernel.so")
+    whole = rewritten(saved, files)
+    bad = [(rewritten(saved, files, **{key: "?"}), key) for key in ("format", "torch", "Python", "CPU", "GPU")]
+    for index in range(len(share.BUNDLE_MAGIC), len(whole), 97):
+        bad += [(whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :], "corrupt")]
+    for bundle, cause in bad:
+        with mock.patch.object(share, "warn") as warn:
+            assert share.install(bundle, "bundle") is None and cause in warn.call_args.args[0]
+    assert not kernel.exists()
 
-
-def bundle_of(**changes):
-    files = {"ab/kernel.so": b"code"}
-    payload = pickle.dumps({"fingerprint": share.fingerprint() | changes, "artifact": b"x", "files": files})
-    return share.BUNDLE_MAGIC + hashlib.sha256(payload).digest() + payload
-
-
-@pytest.mark.parametrize("key", ["format", "torch", "Python", "CPU", "GPU"])
-def test_a_foreign_bundle_is_not_installed(cache, capsys, key):
-    assert share.install(bundle_of(**{key: "other"}), "bundle") is None
-    assert f"made for another {key}" in capsys.readouterr().err and not list(cache.iterdir())
-
-
-def test_a_bundle_damaged_anywhere_is_not_installed(cache, capsys):
-    whole = bundle_of()
-    cache.mkdir(exist_ok=True)
-    for index in range(len(share.BUNDLE_MAGIC), len(whole), 37):
-        for damaged in whole[:index], whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :]:
-            assert share.install(damaged, "bundle") is None and "corrupt" in capsys.readouterr().err
-    assert not list(cache.iterdir())
-    assert share.install(whole, "bundle") == {"ab/kernel.so"} and (cache / "ab/kernel.so").read_bytes() == b"code"
-
-
-def test_installing_repairs_a_damaged_file_and_leaves_a_sound_one_in_place(cache):
-    (cache / "ab").mkdir(parents=True)
-    (kernel := cache / "ab/kernel.so").write_bytes(b"co")
-    share.install(bundle_of(), "bundle")
+    kernel.parent.mkdir(parents=True)
+    kernel.write_bytes(b"co")
+    assert "ab/kernel.so" in share.install(whole, "bundle")
     inode = kernel.stat().st_ino
-    share.install(bundle_of(), "bundle")
+    share.install(whole, "bundle")  # another rank may have the file open by now
     assert (kernel.read_bytes(), kernel.stat().st_ino) == (b"code", inode)
 
 
-def test_if_inductors_insides_change_the_result_is_a_warning(cache, monkeypatch, capsys):
-    monkeypatch.delattr("torch._dynamo.utils.counters")
-    model, report = torch.nn.Linear(2, 2), {}
-    monkeypatch.setattr(torch, "compile", lambda model, options: model)  # torch itself still needs the counters
-    assert share.compile_shared(model, lambda model: model(torch.ones(2)), report=report) is model
-    assert "cannot look into Inductor's cache" in capsys.readouterr().err and report["source"] == "compiled"
+def custom_op(kind, edited):
+    """Returns the source, once the compiled results have been found equal to eager's."""
+
+    @torch.library.custom_op("mine::copy", mutates_args=())
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    copy.register_fake(torch.empty_like)
+    copy.register_autograd(lambda _, grad: grad @ grad if edited else copy(grad))
+    torch.library.define("mine::power", "(Tensor x) -> Tensor")
+    torch.library.impl("mine::power", "CompositeImplicitAutograd", lambda x: x @ x @ x if edited else x @ x)
+
+    class Model(nn.Module):
+        def forward(self, x):
+            if kind == "in a checkpoint":
+                return torch.utils.checkpoint.checkpoint(copy, x, use_reentrant=False)
+            return copy(x) if kind == "backward" else torch.ops.mine.power(x.detach())
+
+    def results(model):
+        output = model(x := torch.ones(3, 3, requires_grad=True))
+        return torch.autograd.grad(output, x, torch.ones(3, 3)) if output.requires_grad else output
+
+    model = compile_shared(Model(), results, bundle_path="bundle", report=(report := {}))
+    assert_close(results(model), results(Model()))
+    return report
 
 
-def test_a_bundle_that_cannot_be_saved_is_a_warning(tmp_path, capsys):
-    (tmp_path / "file").touch()
-    share.write_bundle(tmp_path / "file/bundle", b"")
-    assert "cannot save the bundle" in capsys.readouterr().err
+@pytest.mark.parametrize("kind", ["backward", "decomposition", "in a checkpoint"])
+def test_after_an_edit_to_a_custom_op_the_new_code_runs_and_is_shared(tmp_path, kind):
+    assert sources(job(tmp_path, custom_op, kind, edited=False)) == ["compiled"]
+    assert sources(job(tmp_path, custom_op, kind, edited=True)) == ["compiled"]
+    assert sources(job(tmp_path, custom_op, kind, edited=True, ranks=2)) == ["bundle", "rank0"]
+
+
+def two_models_and_a_second_call():
+    torch.manual_seed(dist.get_rank())
+    student, critic = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), nn.Linear(4, 1, bias=False)
+    optimizer, reports = torch.optim.Adam([*student.parameters(), *critic.parameters()], 0.1), [{}, {}]
+
+    def step(models):
+        student, critic = models
+        critic(student.train()(torch.randn(8, 4))).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            student.eval()(torch.randn(8, 4))
+
+    def teach(teacher):
+        teacher(torch.randn(8, 4))
+
+    models = compile_shared([student, critic], step, fullgraph=True, dynamic=False, report=reports[0])
+    teacher = compile_shared(nn.Sequential(nn.ReLU()), teach, dynamic=False, report=reports[1])
+    models = [DistributedDataParallel(model) for model in models]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(3):
+            step(models)
+            teach(teacher)
+    return [report["source"] for report in reports], [weight.tolist() for weight in optimizer.param_groups[0]["params"]]
+
+
+@pytest.mark.slow
+def test_two_models_their_eval_graphs_and_a_second_call_are_shared_from_a_users_cache(tmp_path, compiler):
+    (tmp_path / "real/ab").mkdir(parents=True)
+    (tmp_path / "real/ab/unrelated.main.so").touch()
+    (tmp_path / "cache0").symlink_to("real")
+    env = compiler.env | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache{rank}"}
+    first, second = job(tmp_path, two_models_and_a_second_call, ranks=2, env=env)
+    assert (first.value[0], second.value[0]) == (["compiled"] * 2, ["rank0"] * 2) and first.value[1] == second.value[1]
+    assert set(compiler.runs) == {0} and not (tmp_path / "cache1/ab/unrelated.main.so").exists()
+
+
+def test_without_sharing_every_rank_compiles(tmp_path):
+    assert sources(job(tmp_path, product, 3, share=False, ranks=2)) == ["compiled"] * 2
+    assert not (tmp_path / "bundle").exists()
+
+
+def in_ddp():
+    model = DistributedDataParallel(nn.BatchNorm1d(4))  # its forward is a collective
+    compile_shared(model, lambda model: model(torch.rand(2, 4)), disable=True, timeout=30)
+
+
+def test_a_model_that_is_in_ddp_already_does_not_hang(tmp_path):
+    assert "already in DDP, so every rank compiles. Wrap it after" in job(tmp_path, in_ddp, ranks=2)[0].err
+
+
+def recurrent():
+    compile_shared(nn.LSTM(2, 2), lambda model: model(torch.ones(1, 2)), bundle_path="bundle", report=(report := {}))
+    return report
+
+
+def test_a_model_that_dynamo_leaves_alone_is_reported_as_that(tmp_path):
+    first, second = ranks = job(tmp_path, recurrent, ranks=2)
+    assert sources(ranks) == ["nothing"] * 2 and not (tmp_path / "bundle").exists()
+    assert (first.err + second.err).count("warning: ") == 1 and "regions=[model]" in first.err
+
+
+@in_a_rank
+def test_torch_compiles_arguments_reach_each_region_and_each_model_that_holds_none(tmp_path):
+    student, teacher = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), nn.Linear(1, 1)
+    flags = {"mode": "reduce-overhead", "dynamic": True, "fullgraph": True}
+    with mock.patch.object(torch, "compile") as torch_compile:
+        models = compile_shared([student, teacher], id, regions=list(student), **flags)
+    assert [call.kwargs for call in torch_compile.call_args_list] == [flags] * 3
+    assert models == [student, torch_compile.return_value]
+
+
+def static_launcher(**keywords):
+    found = []
+    keywords = keywords if dist.get_rank() == 0 else {"share": False}  # rank 0 decides for all
+    compile_shared(nn.Identity(), lambda _: found.append(torch._inductor.config.use_static_cuda_launcher), **keywords)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("differing", "keywords", "is_on"),
+    [
+        ("NOTHING", {}, True),
+        ("NOTHING", {"bundle_path": "bundle"}, False),
+        ("TORCHINDUCTOR_CACHE_DIR", {}, False),
+        ("TRITON_CACHE_DIR", {}, False),
+        ("TORCHINDUCTOR_CACHE_DIR", {"share": False}, True),
+    ],
+)
+def test_the_static_launcher_is_turned_off_only_if_the_cache_moves(tmp_path, differing, keywords, is_on):
+    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"} | {differing: tmp_path / "own{rank}"}
+    assert [rank.value for rank in job(tmp_path, static_launcher, ranks=2, env=env, **keywords)] == [[is_on]] * 2
+
+
+def slow_on_one_rank(slow_rank):
+    dist.destroy_process_group()
+    store = dist.FileStore("store", 2)
+    store.set(os.environ["RANK"], "here")
+    store.wait(["0", "1"])
+    dist.init_process_group("gloo", None, timedelta(seconds=2), 2, int(os.environ["RANK"]), store)
+    compile_shared(nn.Identity(), lambda _: time.sleep(3 * (dist.get_rank() == slow_rank)))
+    return share.gather(dist.get_rank())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slow_rank", [0, 1])
+def test_a_compile_may_outlast_the_timeout_of_the_callers_group(tmp_path, slow_rank):
+    assert [rank.value for rank in job(tmp_path, slow_on_one_rank, slow_rank, ranks=2)] == [[0, 1]] * 2
+
+
+def failing(fault):
+    faults = {"raises": lambda _: 1 / 0, "dies": lambda _: os.kill(os.getpid(), signal.SIGKILL)}
+    compile_shared(nn.Identity(), faults.get(fault, lambda _: time.sleep(1000)), timeout=2 if fault == "hangs" else 900)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("raises", "rank 0 failed to compile: division by zero"), ("dies", "by peer"), ("hangs", "Timed out")],
+)
+def test_a_follower_does_not_wait_for_a_rank_0_that_failed(tmp_path, fault, message):
+    assert message in job(tmp_path, failing, fault, ranks=2, may_fail=True)[1].err
