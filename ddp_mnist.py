@@ -512,7 +512,7 @@ class Run:
     def _finish(self) -> None:
         """`fit` has returned."""
         self._end_left_step(going_to="the end")
-        if self._epoch <= self.args.epochs:  # it has left the epochs too, so a rerun trains on
+        if self._checkpoint.break_in == self._epoch:  # it left the epochs too: a rerun trains on
             self._checkpoint.forget_break()
         self._health.check_overflows(limit=min(self.step, 8))
 
@@ -913,7 +913,7 @@ def _find_generators(holder: Any, seen: dict, depth: int = 0) -> list[Callable[[
         return [lambda seed: setattr(bits, "state", type(bits)(seed).state)]
     if not isinstance(holder, type | types.FunctionType):
         parts = [type(holder), *gc.get_referents(holder)]
-    elif not _is_yours(Path(getattr(sys.modules.get(holder.__module__), "__file__", None) or "")):
+    elif not _is_yours(getattr(sys.modules.get(holder.__module__), "__file__", None) or ""):
         return []
     elif isinstance(holder, type):
         parts = [*vars(holder).values(), *holder.__bases__]
@@ -1019,7 +1019,7 @@ class _Checkpoint:
         self.held = held  # until the run ends
         self.given: dict[str, Any] = {}  # to run.resume. The optimizer is under ""
         self.settled_at = 0  # the last step that was saved, or that the loop has left
-        self.is_after_break = False
+        self.break_in = None  # the epoch that was saved after its steps had been left
 
     def load(self, model: nn.Module, optimizer: Any, others: dict, state: dict, total: int) -> dict:
         """Returns the checkpoint's step and extras, if there is one."""
@@ -1066,7 +1066,7 @@ class _Checkpoint:
                 raise Stop(f"cannot resume from {path} ({error!r}). {advice}") from None
         state.update(mine.get("state", {}))
         self.settled_at = saved["step"]
-        self.is_after_break = extras.get("after_break", False)
+        self.break_in = extras.get("after_break") and extras["epoch"]
         if any(gather(bool(changes))):  # record them now: a finished run would never save
             self.save(model, state, saved["step"], extras)
         if dist.get_rank() == 0:
@@ -1087,7 +1087,7 @@ class _Checkpoint:
 
     def save(self, model: nn.Module, state: dict, step: int, extras: dict) -> None:
         self.settled_at = step
-        self.is_after_break = extras.get("after_break", False)
+        self.break_in = extras.get("after_break") and extras["epoch"]
         if not (path := self.args.checkpoint):
             return
         others = {name: other.state_dict() for name, other in self.given.items()}
@@ -1110,7 +1110,7 @@ class _Checkpoint:
                     torch.save(saved, file)
 
     def forget_break(self) -> None:
-        if self.is_after_break and self.args.checkpoint and dist.get_rank() == 0:
+        if dist.get_rank() == 0:
             saved = torch.load(self.args.checkpoint, "cpu", weights_only=True, mmap=True)
             saved["extras"]["after_break"] = False
             with _replacing(self.args.checkpoint) as file:
@@ -1391,24 +1391,24 @@ def _defined_by(statement: ast.stmt) -> Iterator[tuple[str, ast.AST]]:
 def _your_files() -> dict[Path, str]:
     """Those that are imported, or that a function will import, each with a prefix for its names."""
     modules = filter(inspect.ismodule, list(sys.modules.values()))
-    files = [Path(vars(module).get("__file__") or "") for module in modules]
+    names = [vars(module).get("__file__") for module in modules]
     found: dict[Path, str] = {}
-    for file in files:  # which grows
-        if _is_yours(file) and (file := file.resolve()) not in found:
+    for name in names:  # which grows
+        if name and _is_yours(name) and (file := Path(name).resolve()) not in found:
             found[file] = f"{file.stem}."
             text = "\n".join(map(ast.unparse, _statements(file)))
             for module in re.findall(r"(?m)^ +(?:from|import) \.?(\w[\w.]*)", text):
                 path = module.replace(".", "/") + ".py"
-                files += [Path(folder, path) for folder in [file.parent, *sys.path]]
+                names += [os.path.join(folder, path) for folder in [file.parent, *sys.path]]
     # A copy of the program under another name is compared with the original.
     program = Path(getattr(sys.modules["__main__"], "__file__", "")).resolve()
     return {file: "" if file == program else prefix for file, prefix in found.items()}
 
 
-def _is_yours(file: Path) -> bool:
-    is_installed = {"site-packages", "dist-packages"} & set(file.parts)
-    is_standard = str(file).startswith(os.path.dirname(os.__file__))
-    return file.suffix == ".py" and not is_installed and not is_standard and file.is_file()
+def _is_yours(file: str) -> bool:
+    standard_library = os.__file__.removesuffix("os.py")
+    is_library = re.search("/(site|dist)-packages/", file) or file.startswith(standard_library)
+    return not is_library and file.endswith(".py") and os.path.isfile(file)
 
 
 @cache

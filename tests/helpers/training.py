@@ -3,6 +3,7 @@
 import gzip
 import struct
 
+import numpy as np
 import torch
 
 import ddp_mnist
@@ -13,15 +14,15 @@ NO_MIRRORS = "import torchvision; torchvision.datasets.MNIST.mirrors = []"
 # GPU kernels must be deterministic before a test can ask them for equal bits.
 DETERMINISTIC = """
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    torch.backends.cudnn.deterministic = True
 """
 
 
 def at_step(step, rank, action):
-    """An edit that runs `action` on one rank just before the optimizer takes its step number `step`."""
+    """An edit that runs `action` on one rank before the optimizer's step number `step`, but not in a rerun."""
     return f"""
     def lr_factor(step, total, real=lr_factor):
-        if step == {step} and dist.get_rank() == {rank}:
+        if step == {step} and dist.get_rank() == {rank} and not os.path.exists("happened"):
+            Path("happened").touch()
             {action}
         return real(step, total)
     """
@@ -46,6 +47,11 @@ OWN_FIT = """
             if at_an_epochs_end(run, run.test(epoch)):
                 break
 """
+
+
+def seed_as_the_script_does():
+    """For the first weights under --seed 0, which no release may change."""
+    torch.manual_seed(np.random.SeedSequence([0]).generate_state(1).item())
 
 
 def checkpoint(path):

@@ -186,7 +186,8 @@ def attempt(*flags, **options):
 
 def train(*flags, **options):
     """A run that must end well."""
-    assert (result := attempt(*flags, **options)).done
+    result = attempt(*flags, **options)
+    assert result.done
     return result
 
 

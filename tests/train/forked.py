@@ -1,4 +1,4 @@
-"""Real processes in a tenth of a second: they are forked from a server that has imported torch and done nothing else."""
+"""Real processes that start at once: they are forked from a server that has imported torch and done nothing else."""
 
 import atexit
 import functools
@@ -22,6 +22,9 @@ def serve():
     import torch._dynamo  # noqa: F401
     import torchvision  # noqa: F401
 
+    import ddp_mnist
+
+    ddp_mnist._your_files()  # parses the script once for all
     gc.freeze()
     while True:
         try:

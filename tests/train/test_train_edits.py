@@ -1,94 +1,74 @@
 """What single edits of the loop do, on three ranks. test_train_random_loops.py holds their mixtures to a resume."""
 
-import argparse
 import copy
-import dataclasses
 import functools
 import math
-import os
 import random
-import signal
 import time
 import weakref
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
-from edited_loops import BREAK, CONTINUE, RETURN, at, nothing, train
-from harness import records
-from rank_pool import on_three_ranks, sigterm
+from edited_loops import (
+    BREAK,
+    CONTINUE,
+    RETURN,
+    SCRIPTS,
+    assert_stopped_at,
+    at,
+    attempt,
+    interrupt,
+    nothing,
+    saved_step,
+    sigterm,
+    sigterm_at,
+    train,
+)
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
 from training import assert_same_weights, checkpoint
 
 import ddp_mnist
 
-pytestmark = pytest.mark.slow
-both_spellings = pytest.mark.parametrize("spelling", ["fit", "train"])
 
-
-def saved_step(path="c"):
-    return checkpoint(path)["step"] if os.path.exists(path) else None
-
-
-def sigterm_at(step):
-    return lambda now: sigterm(now.run.step == step)
-
-
-def assert_stopped_at(result, step):
-    assert result.failed and f"stopped by SIGTERM at step {step} " in result.err and saved_step() == step, result
-
-
-def assert_ranks_agree(model):
-    first, *others = ddp_mnist.gather(model.state_dict())
-    for other in others:
-        torch.testing.assert_close(other, first, rtol=0, atol=0)
-
-
-@on_three_ranks
 def test_the_loop_of_these_tests_is_the_scripts_own():
-    script = train(to="script", functions={"fit": ddp_mnist.fit})
-    for spelling in "fit", "train":
-        assert train(spelling, to=spelling).lines == script.lines
-        assert_same_weights(spelling, "script")
+    assert train(top=nothing).lines == train(to="script").lines
+    assert_same_weights("c", "script")
 
 
-@both_spellings
-@on_three_ranks
-def test_a_test_among_the_steps_changes_no_weight_and_no_epochs_loss(spelling):
+def test_a_test_among_the_steps_changes_no_weight_and_no_epochs_loss():
     def test(now):
         now.run.test(now.epoch)
 
-    plain = train(spelling, to="plain")
-    tested = train(spelling, step_start=at([1, 4, 6], test), step_end=at([2, 8, 10], test))
+    plain = train(to="plain")
+    tested = train(step_start=at([1, 4, 6], test), step_end=at([2, 8, 10], test))
     assert [line for line in tested.lines if "loss" in line] == plain.lines and len(tested.lines) == 3 + 6
     assert_same_weights("c", "plain")
 
 
-@both_spellings
 @pytest.mark.parametrize("step", [6, 10], ids=["no save is due", "a save is due"])
-@on_three_ranks
-def test_after_a_sigterm_in_a_test_among_the_steps_the_test_and_the_step_finish_and_are_saved(spelling, step):
-    def compute_metrics(model, batch, real=ddp_mnist.compute_metrics):
-        sigterm(not model.training and due and due.pop())
-        return real(model, batch)
+def test_after_a_sigterm_in_a_test_among_the_steps_the_test_and_the_step_finish_and_are_saved(step):
+    def compute_metrics(model, batch):
+        if not model.training and due and due.pop():
+            sigterm()
+        return SCRIPTS.compute_metrics(model, batch)
 
     def validate(now):
         if now.run.step % 2 == 0:
             now.run.state.setdefault("scores", []).append(now.run.test(now.epoch)["loss"])
         now.seen.update(now.run.state)
 
-    whole, due = train(spelling, to="whole", step_end=validate), []
+    whole, due = train(to="whole", step_end=validate), []
     lines = {"step_start": at([step], lambda _: due.append(True)), "step_end": validate}
-    assert_stopped_at(train(spelling, functions={"compute_metrics": compute_metrics}, **lines), step)
+    assert_stopped_at(attempt(compute_metrics=compute_metrics, **lines), step)
     assert checkpoint("c")["extras"]["state"]["scores"] == whole.seen["scores"][: step // 2]
-    resumed = train(spelling, step_end=validate)
+    resumed = train(step_end=validate)
     assert resumed.seen == whole.seen and resumed.lines[-1] == whole.lines[-1]
 
 
-@on_three_ranks
 def test_a_test_takes_another_model_and_another_data_set():
     def test_both(now):
         now.seen["ema"] = copy.deepcopy(now.run.model)
@@ -100,7 +80,7 @@ def test_a_test_takes_another_model_and_another_data_set():
     assert result.seen["ema"].training and result.lines[::2] == plain.lines
     expected = ddp_mnist.compute_metrics(result.seen["ema"].eval(), torch.utils.data.default_collate(samples))
     assert result.seen["metrics"] == pytest.approx({key: x.double().mean().item() for key, x in expected.items()})
-    assert [records(run.out, "done")[0]["test_samples"] for run in (plain, result)] == ["48", "7"]
+    assert [run.done["test_samples"] for run in (plain, result)] == ["48", "7"]
 
 
 def watch_batches(now):
@@ -111,61 +91,53 @@ def watch_batches(now):
     now.run.model.register_forward_pre_hook(note)
 
 
-@both_spellings
 @pytest.mark.parametrize(("place", "workers"), [("step_start", 1), ("after_backward", 0)])
-@on_three_ranks
-def test_continue_changes_no_later_batch_and_skips_no_save(spelling, place, workers):
+def test_continue_changes_no_later_batch_and_skips_no_save(place, workers):
     def skip(now):
         now.seen["saved", now.run.step] = saved_step()
         return now.run.step in (1, 4, 10) and CONTINUE
 
     flag, later = f"--workers={workers}", [2, 3, 5, 6, 7, 8, 9, 11, 12]
-    plain = train(spelling, flag, to="plain", resumed=watch_batches)
-    skipped = train(spelling, flag, resumed=watch_batches, **{place: skip})
+    plain = train(flag, to="plain", resumed=watch_batches)
+    skipped = train(flag, resumed=watch_batches, **{place: skip})
     assert [skipped.seen[step] for step in later] == [plain.seen[step] for step in later]
     assert (skipped.seen["saved", 5], skipped.seen["saved", 11]) == (4, 10)
     assert all("loss" in line for line in skipped.lines)
 
 
-@both_spellings
-@on_three_ranks
-def test_steps_that_never_call_backward_agree_on_sigterm(spelling):
-    assert_stopped_at(train(spelling, step_start=sigterm_at(2), backward=lambda _: CONTINUE), 2)
+def test_steps_that_never_call_backward_agree_on_sigterm():
+    assert_stopped_at(attempt(step_start=sigterm_at(2), backward=lambda _: CONTINUE), 2)
 
 
 def with_loss_at_step_3(change):
-    def compute_metrics(model, batch, real=ddp_mnist.compute_metrics):
-        loss = real(model, batch)["loss"]
+    def compute_metrics(model, batch):
+        loss = SCRIPTS.compute_metrics(model, batch)["loss"]
         return {"loss": change(loss) if model.training and steps[-1] == 3 else loss}
 
     steps = []
-    return {"functions": {"compute_metrics": compute_metrics}, "step_start": lambda now: steps.append(now.run.step)}
+    return {"compute_metrics": compute_metrics, "step_start": lambda now: steps.append(now.run.step)}
 
 
 def unless_finite(jump):
     return lambda now: not now.loss.isfinite() and jump
 
 
-@both_spellings
-@on_three_ranks
-def test_a_loss_that_is_not_finite_stops_the_run_only_if_it_is_trained_on(spelling):
-    skipped = train(spelling, after_backward=unless_finite(CONTINUE), **with_loss_at_step_3(lambda x: x * math.nan))
-    assert not skipped.failed and saved_step() == 12 and math.isfinite(float(skipped.lines[0]["loss"]))
+def test_a_loss_that_is_not_finite_stops_the_run_only_if_it_is_trained_on():
+    skipped = train(after_backward=unless_finite(CONTINUE), **with_loss_at_step_3(lambda x: x * math.nan))
+    assert saved_step() == 12 and math.isfinite(float(skipped.lines[0]["loss"]))
     for change in lambda x: x * math.nan, lambda x: x + math.inf:  # the second leaves the weights finite
-        assert "not finite at step 4" in train(spelling, to="other", **with_loss_at_step_3(change)).err
+        attempt(to="other", **with_loss_at_step_3(change)).refuses("not finite at step 4")
         assert saved_step("other") is None
 
 
-@both_spellings
 @pytest.mark.parametrize("how", ["return", "break and test", "break twice"])
-@on_three_ranks
-def test_a_step_that_is_left_is_saved_and_a_rerun_trains_on(spelling, how):
+def test_a_step_that_is_left_is_saved_and_a_rerun_trains_on(how):
     leave = {"step_end": at([7], RETURN if how == "return" else BREAK), "epoch_end": at([7], BREAK)}
-    left = train(spelling, **leave, **{"test": nothing} if how == "break twice" else {})
-    assert records(left.out, "done")[0]["steps"] == "7" and saved_step() == 7
-    assert left.sigterm_handler == signal.SIG_DFL
-    whole = train(spelling, to="whole")
-    assert train(spelling).lines == whole.lines[1:]
+    left = train(**leave, **{"test": nothing} if how == "break twice" else {})
+    assert left.done["steps"] == "7" and saved_step() == 7
+    assert left.sigterm_is_default
+    whole = train(to="whole")
+    assert train().lines == whole.lines[1:]
     assert_same_weights("c", "whole")
 
 
@@ -181,24 +153,20 @@ def step_the_optimizer(now):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "place", "action", "saved"),
+    ("place", "action", "saved"),
     [
-        ("fit", "step_start", RETURN, 6),
-        ("fit", "step_start", look_on_rank_1, 7),
-        ("fit", "step_start", step_the_optimizer, 7),
-        ("fit", "after_backward", RETURN, 7),
-        ("train", "step_start", RETURN, 4),
-        ("train", "after_backward", step_the_optimizer, 4),
+        ("step_start", RETURN, 6),
+        ("step_start", look_on_rank_1, 7),
+        ("step_start", step_the_optimizer, 7),
+        ("after_backward", RETURN, 7),
     ],
 )
-@on_three_ranks
-def test_a_step_that_is_left_early_is_saved_only_if_it_counts_as_done(spelling, place, action, saved):
-    result = train(spelling, **{place: at([7], action)})
-    assert records(result.out, "done")[0]["steps"] == "7" and saved_step() == saved and result.err == ""
+def test_a_step_that_is_left_early_is_saved_only_if_it_counts_as_done(place, action, saved):
+    result = train(**{place: at([7], action)})
+    assert result.done["steps"] == "7" and saved_step() == saved and result.err == ""
 
 
 @pytest.mark.parametrize("cap", [3, 4])
-@on_three_ranks
 def test_a_break_at_the_top_of_every_later_step_keeps_the_last_step_that_was_trained(cap):
     def count_epochs(now):
         now.run.state["epochs"] = now.run.state.get("epochs", 0) + 1
@@ -206,57 +174,46 @@ def test_a_break_at_the_top_of_every_later_step_keeps_the_last_step_that_was_tra
     for _ in range(2):
         train(step_start=at(range(cap + 1, 99), BREAK), epoch_end=count_epochs)
         assert saved_step() == cap and checkpoint("c")["extras"]["state"] == {}
-    assert train().lines == train(to="whole").lines
+    assert train(top=nothing).lines == train(to="whole").lines
     assert_same_weights("c", "whole")
 
 
-@both_spellings
-@on_three_ranks
-def test_without_a_checkpoint_leaving_a_step_waits_for_no_rank(spelling):
+def test_without_a_checkpoint_leaving_a_step_waits_for_no_rank():
     def leave(now):
-        ddp_mnist.gather = lambda _: pytest.fail("a collective")  # `train` puts the real one back
+        torch.distributed.all_gather_object = torch.distributed.all_to_all_single = None
         return RETURN
 
     for place in "step_start", "step_end":
-        result = train(spelling, to=None, **{place: at([3], leave)})
-        assert records(result.out, "done")[0]["steps"] == "3"
+        result = train(to=None, **{place: at([3], leave)})
+        assert result.done["steps"] == "3"
 
 
-@both_spellings
-@on_three_ranks
-def test_after_break_the_next_steps_go_on_from_there(spelling):
+def test_after_break_the_next_steps_go_on_from_there():
     def note(now):
         now.seen[now.epoch] = saved_step()
 
-    assert train(spelling, step_end=at([2], BREAK), epoch_start=note, test=nothing).seen == {1: None, 2: 2, 3: 8}
-    train(spelling, to="whole")
+    assert train(step_end=at([2], BREAK), epoch_start=note, test=nothing).seen == {1: None, 2: 2, 3: 8}
+    train(to="whole")
     assert_same_weights("c", "whole")
 
 
-@both_spellings
 @pytest.mark.parametrize("change", ["one value", "cast"])
-@on_three_ranks
-def test_weights_that_are_changed_after_the_loop_was_left_do_not_replace_the_checkpoint(spelling, change):
+def test_weights_that_are_changed_after_the_loop_was_left_do_not_replace_the_checkpoint(change):
     def alter(now):
         now.run.model.half() if change == "cast" else now.run.model[0].weight.data[0, 1].add_(1)
         return BREAK
 
-    result = train(spelling, step_end=at([6], BREAK), test=at([6], alter))
-    assert not result.failed and "step 6 is not saved" in result.err and saved_step() == 4
-    if spelling == "train":  # after_step has saved this one
-        assert train(spelling, step_end=at([10], BREAK), test=at([10], alter)).err == "" and saved_step() == 10
+    result = train(step_end=at([6], BREAK), test=at([6], alter))
+    assert "step 6 is not saved" in result.err and saved_step() == 4
 
 
-@both_spellings
-@on_three_ranks
-def test_a_loop_that_is_left_because_it_has_diverged_ends_well_and_keeps_the_checkpoint(spelling):
+def test_a_loop_that_is_left_because_it_has_diverged_ends_well_and_keeps_the_checkpoint():
     ruin = at([5], lambda now: now.run.model[0].weight.data.mul_(math.inf))
-    result = train(spelling, step_start=ruin, after_backward=unless_finite(RETURN))
-    assert not result.failed and saved_step() == 4
-    assert ("not finite at step 5, which is not saved" in result.err) == (spelling == "fit")
+    result = train(step_start=ruin, after_backward=unless_finite(RETURN))
+    assert saved_step() == 4
+    assert "not finite at step 5: it is not saved" in result.err
 
 
-@on_three_ranks
 def test_a_sigterm_after_the_loop_was_left_does_not_lose_that_step():
     def fit(run):
         run.resume(optimizer := torch.optim.SGD(run.model.parameters()))
@@ -265,18 +222,16 @@ def test_a_sigterm_after_the_loop_was_left_does_not_lose_that_step():
                 optimizer.step()
                 break
             break
-        sigterm(True)
+        sigterm()
         time.sleep(0.1)
 
-    train(functions={"fit": fit})
-    assert saved_step() == 1
+    assert_stopped_at(attempt(fit=fit), 1)
 
 
-@on_three_ranks
 def test_a_cap_on_the_steps_holds_in_a_rerun():
     cap = dict.fromkeys(["resumed", "step_end"], at(range(6, 99), RETURN))
     first, again = train(**cap), train(**cap)
-    assert [records(result.out, "done")[0]["steps"] for result in (first, again)] == ["6", "6"]
+    assert [result.done["steps"] for result in (first, again)] == ["6", "6"]
     assert "resume step=6" in again.out and saved_step() == 6
 
 
@@ -290,25 +245,26 @@ def unfreeze(now, wrap=False):
         now.ddp = DistributedDataParallel(now.ddp.module) if wrap else now.ddp
 
 
-@both_spellings
-@on_three_ranks
-def test_unfreezing_is_warned_of_once(spelling):
-    assert "warning" not in train(spelling, resumed=freeze, step_start=sigterm_at(4)).err
-    result = train(spelling, resumed=freeze, epoch_start=unfreeze)
-    (warning,) = result.err.splitlines()
-    assert "the ranks' weights differ" in warning and "DDP again" in warning
-    assert not result.failed and saved_step() == 12
+def test_unfreezing_without_a_new_ddp_stops_unless_there_is_one_rank():
+    attempt(resumed=freeze, epoch_start=unfreeze).refuses("the ranks' weights differ at step 8", "DDP again")
+    assert saved_step() == 4
+    assert train(ranks=1, resumed=freeze, epoch_start=unfreeze).err == ""
 
 
-@both_spellings
-@on_three_ranks
-def test_unfreezing_with_a_new_ddp_gets_no_warning_and_resumes_exactly(spelling):
+def test_rounding_that_differs_between_the_ranks_is_no_drift():
+    def round_differently(now):
+        for weight in now.run.model.parameters():
+            weight.data *= 1 + now.run.job.rank * torch.finfo(weight.dtype).eps
+
+    assert train(step_end=round_differently).err == ""
+
+
+def test_unfreezing_with_a_new_ddp_resumes_exactly():
     lines = {"resumed": freeze, "epoch_start": functools.partial(unfreeze, wrap=True)}
-    whole = train(spelling, to="whole", **lines)
-    assert_ranks_agree(whole.model)
+    whole = train(to="whole", **lines)
     for step in 4, 6, 9:
-        assert_stopped_at(train(spelling, step_start=sigterm_at(step), **lines), step)
-    assert whole.err == train(spelling, **lines).err == ""
+        interrupt(step, **lines)
+    assert whole.err == train(**lines).err == ""
     assert_same_weights("c", "whole")
 
 
@@ -325,40 +281,68 @@ def update_state(now):
     now.others["scaler"].update()
     now.others["scheduler"].step()
     now.others["ema"].update_parameters(now.run.model)
+    now.seen.update(ema=now.others["ema"].state_dict(), scaler=now.others["scaler"].state_dict())
 
 
-@on_three_ranks
+def in_fp16(model, batch):
+    with torch.autocast("cpu", torch.float16):
+        return SCRIPTS.compute_metrics(model, (batch[0] * getattr(model, "factor", 1), batch[1]))
+
+
 def test_a_scheduler_an_ema_and_fp16_with_a_scaler_resume_exactly():
-    in_fp16 = {"compute_metrics": torch.autocast("cpu", torch.float16)(ddp_mnist.compute_metrics)}
-    lines = {"top": make_state, "update": update_state, "functions": in_fp16}
+    lines = {"top": make_state, "update": update_state, "compute_metrics": in_fp16}
     whole = train(to="whole", **lines)
-    assert not whole.failed and whole.others["scaler"].get_scale() < 2**22  # some steps overflowed, and were skipped
+    assert whole.seen["scaler"]["scale"] < 2**22  # some steps overflowed, and were skipped
     assert float(whole.lines[-1]["test_loss"]) < float(whole.lines[0]["test_loss"])
     for step in 3, 8:
-        assert_stopped_at(train(step_start=sigterm_at(step), **lines), step)
+        interrupt(step, **lines)
     resumed = train(**lines)
     assert_same_weights("c", "whole")
-    for name in "ema", "scaler":
-        torch.testing.assert_close(resumed.others[name].state_dict(), whole.others[name].state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(resumed.seen, whole.seen, rtol=0, atol=0)
+
+
+def overflowing_from(step):
+    def top(now):
+        now.others["scaler"] = torch.GradScaler("cpu", 16)
+
+    def update(now):
+        now.others["scaler"].step(now.optimizer)
+        now.others["scaler"].update()
+
+    scale_up = at(range(step, 999), lambda now: setattr(now.run.model, "factor", 1e9))
+    return dict(top=top, step_start=scale_up, update=update, compute_metrics=in_fp16, ranks=2)
+
+
+def test_a_run_whose_steps_all_overflow_is_never_done_and_a_long_one_stops_soon():
+    for _ in range(2):
+        attempt(**overflowing_from(1)).refuses("the last 12 steps all overflowed")
+    attempt("--epochs=99", to="long", **overflowing_from(9)).refuses("the last 52 steps all overflowed")
+
+
+def test_nan_in_batchnorm_replaces_no_checkpoint():
+    def build_model():
+        return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+
+    attempt(build_model=build_model, **overflowing_from(6)).refuses("not finite at step 8")
+    assert saved_step() == 4
 
 
 def naming(**others):
     return {"top": lambda now: now.others.update(others)}
 
 
-@on_three_ranks
 def test_a_resume_names_what_the_checkpoint_lacks_has_to_spare_or_holds_in_another_shape():
-    assert "warning" not in train(**naming(ema=nn.Linear(1, 1))).err
-    lacking, dropped = train(**naming(teacher=nn.Linear(1, 1))).err.splitlines()
-    assert "c has no teacher, which therefore starts anew" in lacking and "not given the ema of c" in dropped
-    assert "error: cannot resume ema from c" in train(**naming(ema=nn.Linear(2, 2))).err
+    train(**naming(ema=nn.Linear(1, 1)))
+    attempt(**naming(ema=nn.Linear(2, 2))).refuses("cannot resume from c", "size mismatch")
+    attempt(**naming(teacher=nn.Linear(1, 1))).refuses("['ema'] in the checkpoint, but ['teacher'] now", "--force")
+    train("--force", **naming(teacher=nn.Linear(1, 1)))
+    assert list(checkpoint("c")["extras"]["others"]) == ["teacher"]
 
 
-@on_three_ranks
 def test_a_copy_that_is_made_before_the_resume_has_the_weights_of_init_from():
-    first = train(to="first")
-    ema = train("fit", "--init-from=first", top=lambda now: now.seen.update(ema=copy.deepcopy(now.run.model))).seen
-    torch.testing.assert_close(ema["ema"].state_dict(), first.model.state_dict(), rtol=0, atol=0)
+    train(to="first")
+    ema = train("--init-from=first", top=lambda now: now.seen.update(copy.deepcopy(now.run.model).state_dict())).seen
+    torch.testing.assert_close(ema, checkpoint("first")["model"], rtol=0, atol=0)
 
 
 MISTAKES = {
@@ -371,20 +355,16 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
-@on_three_ranks
 def test_a_call_that_cannot_work_stops_all_ranks_with_the_cause(message):
-    result = train(**MISTAKES[message])
-    assert result.failed and message in result.err
+    attempt(**MISTAKES[message]).refuses(message)
 
 
-@on_three_ranks
 def test_first_batch_changes_no_step():
     train(to="plain")
     train(**dict.fromkeys(["resumed", "step_start", "after_backward"], lambda now: now.run.first_batch()))
     assert_same_weights("c", "plain")
 
 
-@on_three_ranks
 def test_a_second_call_of_micro_batches_gives_the_same_samples_and_none_is_held():
     def look(now):
         first, again = ([(x[:, 0] - x[:, 1]).tolist() for x, _ in now.run.micro_batches()] for _ in range(2))
@@ -395,24 +375,23 @@ def test_a_second_call_of_micro_batches_gives_the_same_samples_and_none_is_held(
         refs.append(weakref.ref(inputs[0]))
 
     refs = []
-    assert not train(step_start=look).failed
-    train("fit", "--micro-batch-size=1", to=None, resumed=lambda now: now.run.model.register_forward_pre_hook(note))
-    assert len(refs) > 48
+    train(step_start=look)
+    watch = dict(resumed=lambda now: now.run.model.register_forward_pre_hook(note))
+    count = dict(epoch_end=lambda now: now.seen.update(batches=len(refs)))
+    assert train("--micro-batch-size=1", to=None, **watch, **count).seen["batches"] > 48
 
 
-@on_three_ranks
 def test_an_epochs_first_and_last_lines_draw_the_same_in_a_resume_and_differ_by_rank():
     def draw(place):
         return lambda now: now.seen.update({(place, now.epoch): (torch.rand(1).item(), random.random())})
 
     lines = {"epoch_start": draw("first"), "test": draw("last")}
-    whole = train(to="whole", **lines).seen
-    assert len({noise for seen in ddp_mnist.gather(whole) for noise in seen.values()}) == 3 * 6
-    assert_stopped_at(train(step_start=sigterm_at(8), **lines), 8)
-    assert train(**lines).seen == {key: noise for key, noise in whole.items() if key[1] >= 2}
+    whole = train(to="whole", **lines)
+    assert len({noise for seen in whole.by_rank for noise in seen.values()}) == 3 * 6
+    interrupt(8, **lines)
+    assert train(**lines).seen == {key: noise for key, noise in whole.seen.items() if key[1] >= 2}
 
 
-@on_three_ranks
 def test_loader_workers_draw_new_noise_for_every_batch_and_the_same_on_any_number_of_them():
     def read_twice(now):
         batches = [*now.run.micro_batches(), *now.run.micro_batches()]
@@ -421,70 +400,81 @@ def test_loader_workers_draw_new_noise_for_every_batch_and_the_same_on_any_numbe
     def zeros(now):
         now.samples[:] = [(torch.zeros(6), 0)] * 48
 
-    one, two = (train("fit", f"--workers={n}", to=None, top=zeros, step_start=at([1, 5], read_twice)) for n in (1, 2))
+    one, two = (train(f"--workers={n}", to=None, top=zeros, step_start=at([1, 5], read_twice)) for n in (0, 2))
     assert (one.seen, one.lines) == (two.seen, two.lines)
-    assert len({noise for seen in ddp_mnist.gather(one.seen) for step in seen.values() for noise in step}) == 3 * 2 * 4
+    assert len({noise for seen in one.by_rank for step in seen.values() for noise in step}) == 3 * 2 * 4
 
 
-@on_three_ranks
 def test_save_weights_writes_the_plain_state_dict():
-    result = train(epoch_end=lambda now: now.run.save_weights("new folder/weights"))
-    torch.testing.assert_close(checkpoint("new folder/weights"), result.model.state_dict(), rtol=0, atol=0)
+    train(epoch_end=lambda now: now.run.save_weights("new folder/weights"))
+    torch.testing.assert_close(checkpoint("new folder/weights"), checkpoint("c")["model"], rtol=0, atol=0)
     assert [path.name for path in Path("new folder").iterdir()] == ["weights"]
 
 
-@on_three_ranks
 def test_a_sampler_of_ones_own_goes_through_shards_and_resumes_exactly():
     def shards(size, steps, job, args):
         for step in steps:
             batch = np.random.RandomState([args.seed, step]).choice([0, 1], args.batch_size, p=[0.2, 0.8])
             yield batch[job.rank :: job.world_size].tolist()
 
-    lines = {"functions": {"shards": shards}, "resumed": watch_batches}
+    lines = {"shards": shards, "resumed": watch_batches}
     whole = train(to="whole", **lines)
     assert len({round(row[0] - row[1], 3) for batch in whole.seen.values() for row in batch}) == 2
-    assert_stopped_at(train(step_start=sigterm_at(5), **lines), 5)
+    interrupt(5, **lines)
     train(**lines)
     assert_same_weights("c", "whole")
 
 
-class Defaults(NamedTuple):
-    lr: float = 1
+@pytest.mark.parametrize("variant", ["plain", "held by tqdm", "scheduled before the test", "no test"])
+def test_epochs_that_break_shortens_resume_exactly(variant):
+    def step_end(now):
+        now.run.state["taken"] = now.run.state.get("taken", 0) + 1
+        return now.run.state["taken"] % 3 == 0 and BREAK
+
+    def end(now):
+        now.run.state["ends"] = now.seen["ends"] = [*now.run.state.get("ends", []), now.run.step]
+        now.optimizer.param_groups[0]["weight_decay"] += 0.1
+
+    def held(now):
+        now.bar = tqdm(now.run.steps(now.epoch), disable=True)
+        return now.bar
+
+    lines = {"ranks": 2, "step_end": step_end, "epoch_end": end} | {
+        "plain": {},
+        "held by tqdm": {"steps": held},
+        "scheduled before the test": {"test": end, "epoch_end": lambda now: now.run.test(now.epoch)},
+        "no test": {"test": nothing},
+    }[variant]
+    whole = train(to="whole", **lines)
+    for step in 3, 5, 6:
+        interrupt(step, **lines)
+    assert train(**lines).seen == whole.seen == {"ends": [3, 6, 9]}
+    assert train(**lines).done["steps"] == "9"
+    assert_same_weights("c", "whole")
 
 
-@dataclasses.dataclass
-class Config:
-    lr: float = 1
-    activation: object = torch.nn.functional.relu
+def test_each_rank_gets_its_own_state_back_and_what_is_alike_is_stored_once():
+    def top(now):
+        now.others["bank"] = nn.Sequential(nn.Linear(1000, 1000), nn.BatchNorm1d(1))
+
+    def step_end(now):
+        now.run.state["sum"] = now.run.state.get("sum", 0) + now.run.job.rank + 1
+        now.others["bank"][1].running_mean += now.run.job.rank + 1
+        now.seen.update(now.run.state, mean=now.others["bank"][1].running_mean.item())
+
+    lines = {"top": top, "step_end": step_end}
+    interrupt(6, **lines)
+    before = Path("c").read_bytes()
+    assert 4e6 < len(before) < 5e6
+    attempt(ranks=2, **lines).refuses("each of 3 ranks saved a state of its own", "--force")
+    assert train(**lines).by_rank == [{"sum": total, "mean": total} for total in (12, 24, 36)]
+    Path("c").write_bytes(before)
+    assert [seen["sum"] for seen in train("--force", ranks=2, **lines).by_rank] == [6 + 6, 6 + 12]
 
 
-@pytest.mark.parametrize(
-    ("signature", "gets"),
-    [
-        ("lambda args: args", "flags"),
-        ("lambda args=None: args", "flags"),
-        ("lambda args=Namespace(lr=1, classes=2): args", "flags"),
-        ("lambda args=Defaults(): args", "flags"),
-        ("lambda args=type('Config', (), {'classes': 2, 'lr': 1})(): args.classes", 2),
-        ("lambda args=Namespace(classes=2): vars(args)", {"classes": 2}),
-        ("lambda args={'classes': 2}: args", {"classes": 2}),
-        ("lambda args=(): args", ()),
-        ("lambda args=Config(): args", Config()),
-        ("partial(lambda args: args, args={'classes': 2})", {"classes": 2}),
-        ("partial(lambda args: vars(args), args=Namespace(lr=2))", {"lr": 2}),
-        ("lambda **args: args", {}),
-    ],
-)
-def test_build_model_gets_the_flags_unless_its_args_has_a_value_of_its_own(group_of_one, signature, gets):
-    names = {"Namespace": argparse.Namespace, "partial": functools.partial, "Defaults": Defaults, "Config": Config}
-    take_args, got = eval(signature, names), []
+def test_stop_on_one_rank_alone_is_still_printed():
+    def give_up(now):
+        if now.run.job.rank == 1:
+            raise ddp_mnist.Stop("rank 1 has had enough")
 
-    @functools.wraps(take_args)
-    def build_model(**keywords):
-        got.append(take_args(**keywords))
-        return nn.Linear(6, 2)
-
-    if isinstance(take_args, functools.partial):
-        build_model = functools.partial(build_model, **take_args.keywords)
-    assert not train("fit", "--epochs=1", to=None, functions={"build_model": build_model}).failed
-    assert got[0].batch_size == 12 if gets == "flags" else got == [gets]
+    attempt(ranks=2, step_end=at([2], give_up)).fails("error: rank 1 has had enough")
