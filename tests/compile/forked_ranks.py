@@ -24,7 +24,7 @@ ENV |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1", "CUDA_VISI
 if scratch := os.environ.pop("FORK_SERVER_SCRATCH", None):  # this is the server, whose work every rank inherits
     tempfile.tempdir = scratch  # for precompiled headers
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch
-    torch.compile(lambda x: x @ x.T)(torch.ones(5, 7, requires_grad=True))  # like no test's graph
+    torch.compile(lambda x: x @ x.T)(torch.ones(5, 7))  # with no backward, after which a fork could run none
     torch.compiler.reset()
 
 
