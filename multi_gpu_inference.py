@@ -1061,7 +1061,7 @@ def unpack(parcel: str, device: torch.device, turn: Any) -> tuple[Task, Folder]:
             model = built(task)
             for name, own in tensors_of(model).items():
                 if name in tensors:
-                    own.data = tensors[name].to(own.device)
+                    own.data = tensors[name].to("cpu" if own.is_cpu else device)
     finally:  # a wrong global may be why the build failed
         for key, theirs in globals_.items():
             # One that is missing here fails by itself, if the task does use it.

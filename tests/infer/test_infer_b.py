@@ -14,10 +14,10 @@ Query = collections.namedtuple("Query", "text limit")
 
 
 def digest_of(b):
-    return infer._digest_of_b(infer._share(b))
+    return infer.digest_of_b(infer.plain_b(b))
 
 
-def test_the_digests_of_what_release_f72c489_took_as_b_are_the_same():
+def test_the_digests_of_b_are_those_that_released_folders_hold():
     kinds = None, torch.eye(2), np.float64(2), {"x": (torch.ones(1), None), "y": np.arange(2)}, ()
     assert [digest_of(b)[:16] for b in kinds] == [
         "dc937b59892604f5",
@@ -45,7 +45,7 @@ def test_sparse_and_strided_tensors_are_hashed_by_value():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_quantised_lstm_is_hashed_by_value_and_other_quantised_layers_as_in_release_cf8390b():
+def test_a_quantised_lstm_is_hashed_by_value_and_other_quantised_layers_as_in_released_folders():
     def quantised(layer, value=1, kinds=None):
         for weight in layer.parameters():
             weight.data = value * torch.linspace(-1, 1, weight.numel()).view(weight.shape)

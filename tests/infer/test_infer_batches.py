@@ -33,19 +33,18 @@ class Embedder(nn.Module):
         return {"sum": tokens.sum(1), "batch": torch.full([len(tokens)], len(tokens))}
 
 
-def test_lines_of_text_fill_their_batches_and_a_bad_one_is_named(tmp_path, capfd, hardware, monkeypatch):
+def test_lines_of_text_fill_their_batches_and_a_bad_one_is_named(tmp_path, capfd, hardware):
     texts = ["word " * (1 + index % 7) for index in range(24)]
     texts[5], texts[13] = "é", "long " * 20
     (tmp_path / "file").write_text(texts[23])
     texts[2] = texts[3] = "file"  # a string that names one is still text
-    monkeypatch.chdir(tmp_path)
     inputs = enumerate([*texts[:23], tmp_path / "file"])
     options = {"collate": tokenize, "load": Path.read_text, "nprocs": 1, "batch_size": 4, "device": hardware.device}
     with pytest.raises(infer.Stop, match=r"no output: 13, 5$"):
         infer.run(inputs, None, tmp_path / "out", model=Embedder(), **options)
     errors = capfd.readouterr().err
     assert "5 is unsuitable: it cannot be collated (UnicodeEncodeError" in errors and "13 is unsuitable: too" in errors
-    assert errors.count("skips load=") == 1 and "2 is a string" in errors and "Give a Path" in errors
+    assert errors.count("skips load=. Give a Path") == 1
     for index in set(range(24)) - {5, 13}:
         output = torch.load(tmp_path / f"out/{index}.pt")
         assert (output["sum"], output["batch"]) == (sum(texts[index].encode()), 1 if index // 4 in (1, 3) else 4)
@@ -96,7 +95,6 @@ class Shout(nn.Module):
         return [f"{text.upper()} on {a.device}" for text in a]
 
 
-@pytest.mark.slow
 def test_a_collate_that_sorts_gives_each_output_its_own_name_and_one_warning(tmp_path, capfd):
     texts = {str(index): "a" * (index % 5) + "b" for index in range(40)}
     options = {"collate": longest_first, "encode": str.encode, "nprocs": 2, "batch_size": 4, "device": "cpu"}
@@ -123,7 +121,7 @@ def test_a_collate_that_sorts_gives_each_output_its_own_name_and_one_warning(tmp
 )
 def test_replacing_entries_is_not_reordering(values, edit, reordered):
     exec(edit, {"batch": (batch := list(values))})
-    assert infer._is_reordered(values, batch) == reordered
+    assert infer.is_reordered(values, batch) == reordered
 
 
 def detector():
@@ -141,11 +139,12 @@ def as_json(found):
 @pytest.mark.slow
 def test_a_detectors_boxes_for_images_of_several_sizes_are_written_as_json(tmp_path, hardware):
     torch.manual_seed(0)
+    model = detector().eval()  # with the weights that seed=0 gives
     images = {str(index): 4 * index * torch.rand(3, 32 + index, 32 + index).double() for index in range(4)}
     options = {"collate": list, "encode": as_json, "suffix": ".json", "nprocs": 1, "device": hardware.device}
     infer.run(images.items(), None, tmp_path, model=detector, **options)
     for name, image in list(images.items())[1:]:  # the first is blank, so its scores are tied
-        (expected,) = infer.seeded_model(0, detector).eval()([image])
+        (expected,) = model([image])
         boxes = json.loads((tmp_path / f"{name}.json").read_text())["boxes"]
         np.testing.assert_allclose(boxes, expected["boxes"].detach(), atol=1e-6)
 
@@ -165,7 +164,6 @@ class Sampler(nn.Module):
         return Sampler, ()
 
 
-@pytest.mark.slow
 def test_no_two_batches_draw_the_same_noise_and_a_run_can_be_repeated(tmp_path, hardware):
     inputs = [(str(index), torch.zeros(1).double()) for index in range(64)]
     run = functools.partial(infer.run, model=Sampler(), batch_size=4, device=hardware.device)

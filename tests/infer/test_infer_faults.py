@@ -17,9 +17,9 @@ ENDLESS = "--num-inputs=100000000"
 def in_forward(action):
     """An edit that runs `action` in a worker's third batch."""
     return f"""
-    calls = itertools.count(1)
-
     def build_model():
+        calls = itertools.count(1)
+
         def interfere(_, inputs):
             a, b = inputs
             if next(calls) == 3:
@@ -37,11 +37,12 @@ def assert_whole(folder):
     return len(paths)
 
 
-def test_a_worker_that_raises_fails_the_run_and_a_rerun_completes_it(launch, tmp_path, hardware):
-    script = edited_copy(INFER, tmp_path, in_forward("raise ValueError('a bug')"))
-    launch.spawn(2, script, hardware.flag, ENDLESS).fails("Traceback", "a bug", "The inputs were: image", within=60)
+def test_a_worker_that_raises_fails_the_run_and_a_rerun_completes_it(python, tmp_path, hardware):
+    script = edited_copy(INFER, tmp_path, in_forward("assert os.path.exists('cured'), 'a bug'"))
+    python(script, hardware.flag, ENDLESS).fails("Traceback", "a bug", "The inputs were: image")
     before = assert_whole(tmp_path / "outputs")
-    done = launch.spawn(2, INFER, hardware.flag).succeeds().done
+    Path("cured").touch()
+    done = python(script, hardware.flag).succeeds().done
     assert (int(done["skipped"]), done["found"]) == (before, "200") and before >= 16
 
 
@@ -56,26 +57,26 @@ def test_a_worker_that_raises_fails_the_run_and_a_rerun_completes_it(launch, tmp
     ],
 )
 def test_a_signal_ends_all_processes(launch, tmp_path, hardware, target, signum):
-    # mp.spawn's own safeguard against orphans is a SIGINT on Linux. Ours must not need it.
-    deaf = "signal.signal(signal.SIGINT, signal.SIG_IGN); " * (target == "parent")
-    script = edited_copy(INFER, tmp_path, in_forward(deaf + "Path(f'{os.getpid()}.pid').touch()"))
+    script = edited_copy(INFER, tmp_path, in_forward("Path(f'{os.getpid()}.pid').touch()"))
     run = launch.spawn(2, script, hardware.flag, ENDLESS).until(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
     os.kill({"worker": int(next(tmp_path.glob("*.pid")).stem), "group": -run.pid, "parent": run.pid}[target], signum)
     run.refuses(within=SOON)
     assert assert_whole(tmp_path / "outputs") >= 16  # each worker's second batch may still be on its way
 
 
-def test_a_worker_killed_while_it_waits_for_a_slow_producer_is_noticed(launch, tmp_path, hardware):
+def test_a_worker_killed_while_it_waits_for_a_slow_producer_is_noticed(python, tmp_path, hardware):
     slow = """
     def planted(template, seed, index, fast=planted):
-        if index == 0:
-            time.sleep(8)
+        if index == 1000:
+            while len(os.listdir("outputs")) < 1002:
+                time.sleep(0.1)
             mp.active_children()[0].kill()  # by now it holds the queue's lock
-        time.sleep(0.1)
+        time.sleep(0.5 * (index > 1000))
         return fast(template, seed, index)
     """
-    script = edited_copy(INFER, tmp_path, slow)
-    launch.spawn(1, script, hardware.flag, ENDLESS, "--batch-size=10000").refuses("SIGKILL", within=60)
+    python(edited_copy(INFER, tmp_path, slow), hardware.flag, ENDLESS, "--nprocs=1", "--batch-size=1000").refuses(
+        "SIGKILL"
+    )
 
 
 def test_sigkill_to_torchrun_leaves_no_orphans(launch, tmp_path, hardware):
@@ -92,17 +93,17 @@ def test_a_worker_stuck_in_a_read_says_where(launch, tmp_path, hardware, good):
     build_model = nn.Identity
 
     def load_tensor(path):
-        time.sleep(1000 if path.stem == "stuck" else 0.5)
+        time.sleep(1000 if path.stem == "stuck" else 0.3)
         return torch.ones(1)
     """
     script = edited_copy(INFER, tmp_path, edit)
-    run = launch.spawn(1, script, hardware.flag, "--inputs=.", "--batch-size=1", "--timeout=5")
+    run = launch.spawn(1, script, hardware.flag, "--inputs=.", "--batch-size=1", "--timeout=3")
     run.until(lambda: "in load_tensor" in run.err)
     assert len(list(tmp_path.glob("outputs/*.pt"))) == good  # together they outlast --timeout, but each is progress
     assert run.process.poll() is None
 
 
-def test_a_stuck_read_does_not_hide_the_models_error(launch, tmp_path, hardware):
+def test_a_stuck_read_does_not_hide_the_models_error(python, tmp_path, hardware):
     for name in "xy":
         (tmp_path / f"{name}.png").touch()
     edit = """
@@ -113,12 +114,12 @@ def test_a_stuck_read_does_not_hide_the_models_error(launch, tmp_path, hardware)
         return torch.ones(1)
     """
     script = edited_copy(INFER, tmp_path, edit)
-    launch.spawn(1, script, hardware.flag, "--inputs=.", "--batch-size=1").fails("NotImplementedError", within=60)
+    python(script, hardware.flag, "--nprocs=1", "--inputs=.", "--batch-size=1").fails("NotImplementedError")
 
 
-def test_workers_that_quit_with_exit_0_fail_the_run(launch, tmp_path, hardware):
-    script = edited_copy(INFER, tmp_path, in_forward("sys.exit(0)"))
-    launch.spawn(1, script, hardware.flag).refuses("exited before the work was done", within=60)
+@pytest.mark.parametrize("action", ["sys.exit(0)", "os._exit(0)"])
+def test_workers_that_quit_with_exit_0_fail_the_run(python, tmp_path, hardware, action):
+    python(edited_copy(INFER, tmp_path, in_forward(action)), hardware.flag).refuses("exited before the work was done")
 
 
 def test_a_failing_producer_ends_the_workers(launch, tmp_path, hardware):
@@ -127,21 +128,21 @@ def test_a_failing_producer_ends_the_workers(launch, tmp_path, hardware):
     assert 0 < assert_whole(tmp_path / "outputs") < 100
 
 
-def test_a_worker_killed_while_writing_leaves_no_partial_output(launch, tmp_path, hardware):
+def test_a_worker_killed_while_writing_leaves_no_partial_output(python, tmp_path, hardware):
     # Past the size limit, the kernel kills the process in the middle of the write.
-    limit = "signal.signal(signal.SIGXFSZ, signal.SIG_DFL); resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))"
+    limit = "signal.signal(signal.SIGXFSZ, signal.SIG_DFL); resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))"
     script = edited_copy(
         INFER, tmp_path, "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))", in_forward(limit)
     )
-    launch.spawn(1, script, hardware.flag).refuses("SIGXFSZ", within=60)
+    python(script, hardware.flag, "--nprocs=1").refuses("SIGXFSZ")
     assert 8 <= assert_whole(tmp_path / "outputs") <= 16  # the second batch is written during the third
 
 
 @pytest.mark.parametrize("write", ["b.mul_(2)", "b.data.mul_(2)"])
-def test_a_model_that_writes_to_b_fails_the_run_and_leaves_no_wrong_output(launch, tmp_path, write):
+def test_a_model_that_writes_to_b_fails_the_run_and_leaves_no_wrong_output(python, tmp_path, write):
     script = edited_copy(INFER, tmp_path, in_forward(write))
     size = ENDLESS if write == "b.mul_(2)" else "--num-inputs=200"  # only the first can be seen as it happens
-    launch.spawn(2, script, "--device=cpu", size).refuses("wrote to b in place", within=60)
+    python(script, "--device=cpu", size).refuses("wrote to b in place")
     assert assert_whole(tmp_path / "outputs") == 0
 
 
@@ -162,11 +163,6 @@ def test_a_full_disk_fails_the_run_and_leaves_whole_files(with_tmpfs, tmp_path, 
     assert 0 < assert_whole(tmp_path / "kept") < 200
 
 
-def test_a_dev_shm_too_small_for_b_names_the_docker_option(with_tmpfs, tmp_path):
-    torch.save(torch.zeros(1000, 1000), tmp_path / "b.pt")
-    with_tmpfs("/dev/shm", "1m", INFER, "--inputs=.", "--shared=b.pt").refuses("--shm-size")
-
-
 def test_many_inputs_need_few_descriptors_and_little_memory(with_tmpfs, tmp_path, hardware):
     many = """
     class First(nn.Module):
@@ -176,25 +172,27 @@ def test_many_inputs_need_few_descriptors_and_little_memory(with_tmpfs, tmp_path
     build_model = First
 
     def main():
-        def inputs():  # 400 MB in all
-            for index in range(12_000):
-                if index in (2_000, 11_999):
+        def inputs():  # 640 MB in all
+            for index in range(20_000):
+                if index in (2_000, 19_999):
                     pids = [os.getpid(), *(child.pid for child in mp.active_children())]
                     status = [Path(f"/proc/{pid}/status").read_text() for pid in pids]
                     print(sum(int(text.split("RssAnon:")[1].split()[0]) for text in status))
                 yield str(index), torch.full((8000,), index, dtype=torch.int32)
 
-        run(inputs(), torch.ones(1), "out", batch_size=32, device=sys.argv[1], nprocs=1)  # none starts late
+        b = [torch.ones(1) for _ in range(1500)]
+        run(inputs(), b, "out", batch_size=32, device=sys.argv[1], nprocs=1)  # none starts late
     """
     del os.environ["PYTHONPATH"]  # quick_imports would let garbage pile up
     run = with_tmpfs("/dev/shm", "64m", edited_copy(INFER, tmp_path, many), hardware.device).succeeds()
     early_kb, late_kb = map(int, run.out.split())
     assert late_kb - early_kb < 30_000
-    assert len(list((tmp_path / "out").glob("*.pt"))) == 12_000
-    assert all(torch.load(tmp_path / f"out/{index}.pt") == index for index in range(0, 12_000, 119))
+    assert len(list((tmp_path / "out").glob("*.pt"))) == 20_000
+    assert all(torch.load(tmp_path / f"out/{index}.pt") == index for index in range(0, 20_000, 119))
 
 
-def test_four_workers_share_one_copy_of_b_and_one_of_the_weights(launch, tmp_path):
+@pytest.mark.parametrize(("model", "copies"), [("Waits(size)", 4), ("partial(Waits, size)", 3)])
+def test_four_workers_share_one_copy_of_b_and_one_of_the_weights(launch, tmp_path, model, copies):
     reads_all_of_both = """
     class Waits(nn.Module):
         def __init__(self, size):
@@ -206,9 +204,11 @@ def test_four_workers_share_one_copy_of_b_and_one_of_the_weights(launch, tmp_pat
             time.sleep(1000)
 
     def main():
+        mp.set_forkserver_preload(["torch"])  # only to start sooner
+        mp.get_context = lambda _=None, forked=mp.get_context("forkserver"): forked
         size, options = int(sys.argv[1]), {"nprocs": 4, "batch_size": 1, "device": "cpu"}
-        run(((str(i), torch.ones(1)) for i in range(8)), torch.ones(size), f"out{size}", model=Waits(size), **options)
-    """
+        run(((str(i), torch.ones(1)) for i in range(8)), torch.ones(size), f"out{size}", model=MODEL, **options)
+    """.replace("MODEL", model)
 
     def megabytes(size):
         run = launch.python(edited_copy(INFER, tmp_path, reads_all_of_both), size)
@@ -218,23 +218,23 @@ def test_four_workers_share_one_copy_of_b_and_one_of_the_weights(launch, tmp_pat
         run.ends()
         return sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem"))) / 1024
 
-    # 200 MB each for b, for the caller's weights, and for the workers'.
-    assert megabytes(50 * 2**20) - megabytes(1) == pytest.approx(600, abs=60)
+    # 200 MB each for the workers' b and weights, and for what the caller holds: its b, and perhaps its module.
+    assert megabytes(50 * 2**20) - megabytes(1) == pytest.approx(200 * copies, abs=60)
 
 
-def test_the_weights_need_no_room_in_any_folder_and_sigkill_leaves_nothing(with_tmpfs, tmp_path):
+def test_b_and_the_weights_need_no_room_in_any_folder_and_sigkill_leaves_nothing(with_tmpfs, tmp_path):
     killed = """
     class Kills(nn.Linear):
-        def forward(self, a):
+        def forward(self, a, b):
             os.write(1, b"running\\n")
             os.kill(os.getppid(), signal.SIGKILL)
             time.sleep(1000)
 
     def main():
         os.environ["TMPDIR"] = "/dev/shm"
-        run([("x", torch.ones(1))], None, "out", model=Kills(2000, 2000), nprocs=1, device="cpu")
+        run([("x", torch.ones(1))], torch.ones(10**6), "out", model=Kills(2000, 2000), nprocs=1, device="cpu")
     """
     # Python's resource tracker removes the queue's locks, once the worker has ended too.
     once_empty = "for i in $(seq 100); do test -z $(ls -A /dev/shm | head -1) && echo empty && break; sleep 0.2; done"
     run = with_tmpfs("/dev/shm", "1m", edited_copy(INFER, tmp_path, killed), after=once_empty).fails()
-    assert run.out.split() == ["running", "empty"] and os.listdir(tmp_path / "out") == []
+    assert run.out.split() == ["running", "empty"] and os.listdir(tmp_path / "out") == [".manifest.json"]

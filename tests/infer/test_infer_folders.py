@@ -4,6 +4,7 @@ import json
 import os
 import struct
 from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,14 +58,14 @@ def test_an_image_that_pillow_would_misread_is_refused(tmp_path, name, save, cau
         *((f"x.{kind}", PICTURE.save) for kind in ("jp2", "tga", "pcx", "pnm", "gif")),
     ],
 )
-def test_an_image_that_pillow_reads_rightly_is_taken(tmp_path, name, save):
+def test_an_image_that_pillow_reads_rightly_is_taken(tmp_path, share, name, save):
     save(tmp_path / name)
-    (path,) = infer.find_inputs(tmp_path, tmp_path / "out")
-    np.testing.assert_allclose(infer.load_tensor(path), np.stack([GREY / 255] * 3), atol=0.01)
+    assert share() == [name]
+    np.testing.assert_allclose(infer.load_tensor(tmp_path / name), np.stack([GREY / 255] * 3), atol=0.01)
 
 
 @pytest.mark.parametrize(
-    "pixels", [GREY, np.stack([GREY] * 4, 2), GREY.astype(np.uint16) * 257], ids=["L", "RGBA", "16"]
+    "pixels", [GREY, np.dstack([GREY] * 3 + [GREY | 255]), GREY.astype(np.uint16) * 257], ids=["L", "RGBA", "16"]
 )
 def test_an_uncompressed_tiff_is_turned_as_its_tag_says(tmp_path, pixels):
     Image.fromarray(pixels[:5]).save(tmp_path / "x.tif", tiffinfo={274: 6})
@@ -73,9 +74,17 @@ def test_an_uncompressed_tiff_is_turned_as_its_tag_says(tmp_path, pixels):
 
 @pytest.fixture
 def share(monkeypatch, tmp_path):
-    """The names that run_files gives to run()."""
+    """The names that the command line gives to run()."""
     monkeypatch.setattr(infer, "run", lambda inputs, *_, already_split, **__: already_split and list(dict(inputs)))
     return lambda: infer.run_files(Namespace(inputs=tmp_path, shared=None, out_dir=tmp_path / "out"))
+
+
+def test_what_is_transparent_is_laid_on_white():
+    Image.new("RGBA", (1, 1), (255, 0, 0, 102)).save("pink.png")
+    np.testing.assert_allclose(infer.load_tensor(Path("pink.png")).flatten(), [1, 0.6, 0.6], atol=0.01)
+    for mode, clear in {"RGBA": None, "LA": None, "P": 0, "L": 0, "I;16": 0, "RGB": (0, 0, 0)}.items():
+        Image.new(mode, (1, 1)).save("clear.png", transparency=clear)
+        assert infer.load_tensor(Path("clear.png")).flatten().tolist() == [1, 1, 1], mode
 
 
 def test_one_warning_counts_what_is_left_out(share, tmp_path, capsys):
@@ -115,28 +124,35 @@ HUNGRY = """
 """
 
 
-@pytest.mark.slow
-def test_bad_inputs_block_no_others_and_the_outputs_feed_the_next_run(launch, tmp_path, hardware):
+def test_bad_inputs_block_no_others_and_the_outputs_feed_the_next_run(python, tmp_path, hardware):
     (folder := tmp_path / "in").joinpath("blocked").mkdir(parents=True)
     for name, size in {"huge": 50, "a" * 250: 2, "blocked/x": 2, **{f"ok{i}": 30 for i in range(9)}}.items():
         np.save(folder / f"{name}.npy", np.ones((size, size)))
     os.mkfifo(folder / "camera.png")
     (tmp_path / "outputs").mkdir()
     (tmp_path / "outputs/blocked").touch()
-    command = [edited_copy(INFER, tmp_path, HUNGRY), hardware.flag]
-    (run,) = launch.ranks(1, *command, "--inputs=in")
-    run.refuses("huge.npy is unsuitable", "name too long", "camera.png: it is a pipe", "File exists", within=60)
+    command = [edited_copy(INFER, tmp_path, HUNGRY), hardware.flag, "--nprocs=1"]
+    run = python(*command, "--inputs=in")
+    run.refuses("huge.npy is unsuitable", "name too long", "camera.png: it is a pipe", "File exists")
     assert (run.done["written"], run.done["failed"]) == ("9", "4")
 
-    (tmp_path / "outputs/ok0.npy.pt").write_bytes(b"")
-    np.save(folder / "ok1.npy", np.zeros((2, 2)))
-    run = launch.spawn(1, *command, "--inputs=in").refuses("1 input(s) are newer", ": ok1.npy. To redo them, delete")
+    (tmp_path / "outputs/ok0.npy.pt").write_bytes(b"")  # as after a power cut
+    run = python(*command, "--inputs=in").refuses("4 input(s) have no output")
     assert (run.done["written"], run.done["skipped"]) == ("1", "8")
 
-    run = launch.spawn(1, *command, "--inputs=outputs", "--out-dir=next").succeeds()
-    assert [torch.load(path)["twice"].mean() for path in tmp_path.glob("next/*.pt")] == [
-        4
-    ] * 9 and "1 without a suffix." in run.err
+    run = python(*command, "--inputs=outputs", "--out-dir=next").succeeds()
+    assert [torch.load(path)["twice"].mean() for path in tmp_path.glob("next/*.pt")] == [4] * 9
+    assert run.warnings == ["left out 1 file(s) in outputs: 1 without a suffix."]
+
+
+def test_stop_carries_the_counts_and_the_cause_of_each_failure(go):
+    PICTURE.save("good.png")
+    Path("bad.png").touch()
+    with pytest.raises(infer.Stop) as stop:
+        go([("good", "good.png"), ("bad", "bad.png"), ("list", [1])], torch.nn.Identity())
+    counts, failures = stop.value.counts, stop.value.failures
+    assert (counts["written"], counts["skipped"], counts["failed"]) == (1, 0, 2) and len(failures) == 2
+    assert "cannot identify image" in failures["bad"] and "found a list" in failures["list"]
 
 
 def test_under_a_launcher_a_failed_copy_says_how_to_finish(tmp_path, capfd):
@@ -145,41 +161,3 @@ def test_under_a_launcher_a_failed_copy_says_how_to_finish(tmp_path, capfd):
     with pytest.raises(infer.Stop, match=r"no output: list, text.*remove the named inputs.*plain srun or plain python"):
         infer.run(inputs, None, tmp_path, device="cpu", already_split=True)
     assert "collate=" in capfd.readouterr().err
-
-
-def go(inputs, folder, model=None):
-    return infer.run(inputs, None, folder, model=model or torch.nn.Identity(), nprocs=1, device="cpu")
-
-
-@pytest.mark.slow
-def test_a_run_with_nothing_to_write_leaves_the_folder_to_one_that_is_running(tmp_path):
-    def after_another_run():
-        go([], tmp_path)
-        yield "a", torch.ones(1)
-
-    go(after_another_run(), tmp_path)
-    assert go([("a", torch.ones(1)), ("b", torch.ones(1))], tmp_path)["skipped"] == 1
-
-
-@pytest.mark.slow
-def test_two_runs_with_other_weights_that_start_on_an_empty_folder_do_not_mix(tmp_path):
-    def after_another_run():
-        go([("theirs", torch.ones(1))], tmp_path, torch.nn.Linear(1, 1))
-        yield "ours", torch.ones(1)
-
-    with pytest.raises(infer.Stop, match="different weights"):
-        go(after_another_run(), tmp_path)
-    assert [path.name for path in tmp_path.glob("*.pt")] == ["theirs.pt"]
-
-
-@pytest.mark.slow
-def test_a_producer_may_write_a_file_into_the_fresh_folder_even_if_it_then_fails(tmp_path):
-    def with_notes(folder, fails):
-        torch.save(["a"], folder / "names.pt")
-        assert not fails
-        yield "a", torch.ones(1)
-
-    with pytest.raises(AssertionError):
-        go(with_notes(tmp_path / "failed", True), tmp_path / "failed")
-    for folder in tmp_path / "fresh", tmp_path / "failed":
-        assert go(with_notes(folder, False), folder)["written"] == 1

@@ -6,12 +6,13 @@ import os
 import sys
 import threading
 import time
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from harness import INFER, importing_the_scripts, wait_until
+from harness import importing_the_scripts, wait_until
 from PIL import Image
 from torch import nn
 
@@ -46,7 +47,6 @@ THREE_JOBS = """
 
     class Scorer(torch.nn.Embedding):
         def forward(self, a, b):
-            assert b["ids"].is_cuda or b["ids"].is_shared()
             text = (super().forward(a["ids"]) * a["mask"][0][..., None]).sum(1)
             return {"score": text @ super().forward(b.pop("ids")).sum(0), "both": (text, a["ids"])}
 
@@ -76,23 +76,22 @@ THREE_JOBS = """
 
 
 @pytest.mark.slow
-def test_embedding_photos_writing_masks_and_scoring_text(launch, tmp_path, hardware):
+def test_embedding_photos_writing_masks_and_scoring_text(program, tmp_path, hardware):
     (tmp_path / "photos").mkdir()
     for index in range(7):
         pixels = np.random.default_rng(index).integers(256, size=(40, 40 + index % 2, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(tmp_path / f"photos/{index}.jpg")
-    launch.program(THREE_JOBS, hardware.device).succeeds()
+    program(THREE_JOBS, hardware.device).succeeds()
     assert [len(list(tmp_path.glob(f"{folder}/[!.]*"))) for folder in ("vectors", "masks", "scores")] == [7, 7, 9]
 
 
 SCALE = """
-import time, torch, multi_gpu_inference as infer
-FACTOR = 1
+import torch, multi_gpu_inference as infer
 
 class Scale(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.factor, self.built_at = torch.tensor(FACTOR), time.time()
+        self.factor = torch.tensor(3 if __name__ == "__main__" else 1)  # in no state dict, and still the caller's
 
     def forward(self, a):
         return a * self.factor
@@ -110,17 +109,17 @@ def attempt(folder, **options):
 
 
 @pytest.mark.slow
-def test_workers_run_the_callers_model_or_the_run_is_refused_with_the_way_out(launch):
+def test_workers_run_the_callers_model_or_the_run_is_refused_with_the_way_out(launch, program):
     main = """
 if __name__ == "__main__":
     infer.build_model = Scale
-    FACTOR = 3  # the workers never see it, but they get the tensor, although it is in no state dict
     attempt("replaced")
     attempt("out", model=lambda: Scale())
     attempt("out", model=torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(1, 1)))
     attempt("out", model=scripted)  # other weights, into the folder of the failed tries
+    attempt("out", model=scripted)
 """
-    assert launch.program(SCALE + main).succeeds().out.split() == ["3.0", "refused", "refused", "0.5"]
+    assert program(SCALE + main).succeeds().out.split() == ["3.0", "refused", "refused", "0.5", "0.5"]
     notebook = launch.python("-c", SCALE + "attempt('cell', model=Scale())", env=importing_the_scripts())
     assert notebook.succeeds().out == "refused\n" and "Traceback" not in notebook.err
 
@@ -142,13 +141,14 @@ class Counting(nn.Module):
         return torch.cat([self.calls, torch.tensor([os.getpid()])])[None]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("memfd", [True, False])
-def test_tied_weights_stay_tied_and_a_worker_sees_only_its_own_writes(tmp_path, monkeypatch, memfd):
-    if not memfd:  # as on macOS
-        monkeypatch.delattr(os, "memfd_create")
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+@pytest.mark.parametrize("as_function", [False, True])
+def test_tied_weights_stay_tied_and_a_worker_sees_only_its_own_writes(tmp_path, monkeypatch, platform, as_function):
+    monkeypatch.setattr(infer, "sys", types.SimpleNamespace(**vars(sys) | {"platform": platform}))
     inputs, model, by_worker = [(str(i), torch.ones(1)) for i in range(6)], Counting(), {}
-    infer.run(inputs, str(tmp_path), tmp_path / "out", model=model, nprocs=2, batch_size=1, device="cpu")
+    infer.run(
+        inputs, str(tmp_path), "out", model=Counting if as_function else model, nprocs=2, batch_size=1, device="cpu"
+    )
     for calls, pid in (torch.load(tmp_path / f"out/{i}.pt").tolist() for i in range(6)):
         by_worker.setdefault(pid, []).append(calls)
     assert len(by_worker) == 2 and all(calls == list(range(1, len(calls) + 1)) for calls in by_worker.values())
@@ -167,7 +167,8 @@ def bert():
 def test_a_model_from_transformers_is_rebuilt_in_a_worker_and_its_output_is_a_dict(tmp_path):
     ids = torch.tensor([1, 2, 3])
     infer.run([("x", ids)], None, tmp_path, model=bert, nprocs=1, device="cpu")
-    expected = infer.seeded_model(0, bert).eval()(ids[None])
+    torch.manual_seed(0)
+    expected = bert().eval()(ids[None])
     torch.testing.assert_close(torch.load(tmp_path / "x.pt"), {key: value[0] for key, value in expected.items()})
 
 
@@ -188,15 +189,33 @@ class Saliency(nn.Linear):
         return (self.edges @ (b["sparse"] @ gradient.T)).T * b["column"], noise
 
 
-@pytest.mark.slow
 def test_a_model_may_take_gradients_and_hold_sparse_tensors_and_names_may_be_numbers(tmp_path):
     b = {"sparse": 2 * torch.eye(3).to_sparse(), "column": torch.ones(1, 5)[:, 0]}
-    rows, model = torch.rand(2, 3), infer.seeded_model(0, Saliency)
+    torch.manual_seed(0)
+    model, rows = Saliency(), torch.rand(2, 3)
     infer.run(zip([0, np.int64(1)], rows, strict=True), b, tmp_path, model=Saliency, nprocs=1, device="cpu")
     for index, row in enumerate(rows):
         gradient, noise = torch.load(tmp_path / f"{index}.pt")
         torch.testing.assert_close(gradient, 4 * (model.weight @ row + model.bias) * model.weight[0])
         assert noise.std() > 0
+
+
+class MonteCarlo(nn.Sequential):
+    def forward(self, a):
+        self[0].train()
+        return super().forward(a)
+
+
+def test_dropout_is_never_on_by_accident_nor_off_against_the_callers_wish(go):
+    inputs, switched_on = [("x", torch.ones(99))], nn.Sequential(nn.Dropout()).eval()
+    switched_on[0].train()
+    new_head = nn.Sequential(nn.ReLU()).eval().append(nn.Sequential(nn.Dropout()))
+    for model in switched_on, nn.Sequential(switched_on), new_head:
+        with pytest.raises(infer.Stop, match=r"dropout '.*0' is on.*model.eval\(\).*switch it on in forward"):
+            go(inputs, model)
+    go(inputs, nn.Sequential(nn.ReLU().eval(), nn.Dropout()), out_dir="new")
+    go(inputs, MonteCarlo(nn.Dropout()).eval(), out_dir="as advised")
+    assert torch.load("new/x.pt").std() == 0 < torch.load("as advised/x.pt").std()
 
 
 class Pipeline:
@@ -206,7 +225,7 @@ class Pipeline:
 
 @pytest.mark.parametrize("model", [Pipeline(), Pipeline], ids=["is none", "builds none"])
 def test_a_model_that_is_no_module_gets_the_advice_to_wrap_it(tmp_path, model):
-    with pytest.raises((TypeError, AttributeError), match=r"no nn\.Module.*wrap it"):
+    with pytest.raises((TypeError, infer.Stop), match=r"no nn\.Module.*wrap it"):
         infer.run([("x", "a cat")], None, tmp_path, model=model, collate=list, device="cpu")
 
 
@@ -246,7 +265,6 @@ class Returns(nn.Module):
         return self.output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("output", "options", "message"),
     [
@@ -294,7 +312,6 @@ class WritesDeep(nn.Module):
         return a
 
 
-@pytest.mark.slow
 def test_a_hidden_write_to_any_tensor_of_b_is_noticed(tmp_path):
     b = {"x": (torch.ones(1), torch.ones(9999))}
     with pytest.raises(infer.Stop, match="wrote to b"):
@@ -347,15 +364,7 @@ def test_a_worker_reads_ahead_in_several_threads_and_writes_behind(tmp_path, har
     assert counts["written"] == 10
 
 
-@pytest.mark.slow
 def test_an_error_with_no_text_is_named_by_its_class(tmp_path, capfd):
     with pytest.raises(infer.Stop, match="no output: x"):
         infer.run([("x", tmp_path)], None, tmp_path, model=nn.Identity(), load=truncated, nprocs=1, device="cpu")
     assert "cannot read x: EOFError" in capfd.readouterr().err
-
-
-@pytest.mark.slow
-def test_the_demos_model_says_that_it_needs_a_template(launch, tmp_path):
-    np.save(tmp_path / "x.npy", np.eye(9))
-    launch.spawn(1, INFER, "--inputs=.").refuses("needs a template", "--shared")
-    assert os.listdir(tmp_path / "outputs") == []

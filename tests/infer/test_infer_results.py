@@ -1,13 +1,12 @@
 """Inference writes what a plain loop would, for generated inputs and for folders as people keep them."""
 
-import json
 import os
 import re
 
 import numpy as np
 import pytest
 import torch
-from harness import INFER, TRAIN, edited_copy, records
+from harness import INFER, edited_copy
 from PIL import Image
 
 import multi_gpu_inference as infer
@@ -52,14 +51,13 @@ def test_the_demo_finds_every_template_and_a_rerun_does_only_what_is_missing(lau
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("args", "total"), [([INFER], 200), ([TRAIN, "--dataset=synthetic"], 20)])
-def test_a_terminal_gets_a_progress_bar_that_reaches_the_end(launch, args, total):
+def test_a_terminal_gets_a_progress_bar_that_reaches_the_end(launch):
     in_terminal = "import pty, sys; sys.exit(bool(pty.spawn([sys.executable, *sys.argv[1:]])))"
     size = {"TQDM_NCOLS": 80, "TQDM_NROWS": 24}  # this terminal has none
     env = size | {"TQDM_MININTERVAL": 0, "TQDM_MINITERS": 1}  # draw every update
-    out = launch.python("-c", in_terminal, *args, "--nprocs=1", env=env).succeeds().out
-    shown = [int(count) for count in re.findall(rf"(\d+)/{total} \[", out)]
-    assert shown == sorted(shown) and (shown[0], shown[-1]) == (0, total)
+    out = launch.python("-c", in_terminal, INFER, "--nprocs=1", env=env).succeeds().out
+    shown = [int(count) for count in re.findall(r"(\d+)/200 \[", out)]
+    assert shown == sorted(shown) and (shown[0], shown[-1]) == (0, 200)
 
 
 USERS_MODEL = """
@@ -78,7 +76,8 @@ USERS_MODEL = """
 
     def main():
         data = torch.rand(30, 3, 4, dtype=torch.float64)
-        b, model = data[0].T, seeded_model(0).eval()
+        torch.manual_seed(0)
+        b, model = data[0].T, build_model().eval()
         inputs = {f"{i % 2}/{i}": a[: 1 + i % 3] for i, a in enumerate(data)}
         with torch.inference_mode():
             torch.save({name: model(a[None], b)[0] for name, a in inputs.items()}, "expected")
@@ -91,9 +90,9 @@ USERS_MODEL = """
 """
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.slow)])
-def test_a_users_model_and_generator_give_the_outputs_of_a_plain_loop(launch, tmp_path, hardware, count):
-    launch.python(edited_copy(INFER, tmp_path, USERS_MODEL), count, hardware.device).succeeds()
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_users_model_and_generator_give_the_outputs_of_a_plain_loop(python, tmp_path, hardware, count):
+    python(edited_copy(INFER, tmp_path, USERS_MODEL), count, hardware.device).succeeds()
     torch.testing.assert_close(outputs(tmp_path / "out"), torch.load(tmp_path / "expected"), rtol=0, atol=1e-9)
 
 
@@ -102,7 +101,7 @@ class Payload:
         return os.mkdir, ("pickled code ran",)
 
 
-def test_a_folder_as_people_keep_it(launch, tmp_path, hardware):
+def test_a_folder_as_people_keep_it(python, tmp_path, hardware):
     rng, folder = np.random.default_rng(0), tmp_path / "in"
     grey = rng.integers(256, size=(40, 50), dtype=np.uint8)
     image, turned = Image.fromarray(grey), Image.Exif()
@@ -112,7 +111,7 @@ def test_a_folder_as_people_keep_it(launch, tmp_path, hardware):
         "x.png": image.save,
         "x.bmp": image.convert("RGB").save,
         "sub/été 1/X.PNG": image.crop((0, 0, 30, 20)).save,
-        "palette.png": lambda path: image.convert("P").save(path, transparency=bytes(range(256))),
+        "palette.png": lambda path: image.convert("P").save(path, transparency=bytes([254] * 256)),
         "alpha.png": image.convert("LA").save,
         "deep.png": Image.fromarray(grey.astype(np.uint16) * 200 + 300).save,
         "deep.tif": Image.fromarray((grey.astype(np.uint16) * 200 + 300).astype(">u2")).save,
@@ -141,7 +140,7 @@ def test_a_folder_as_people_keep_it(launch, tmp_path, hardware):
     (folder / "sub/loop").symlink_to("..")
 
     args = [INFER, hardware.flag, "--inputs=in", "--shared=b.png", "--out-dir=in/out", "--batch-size=32"]
-    run = launch.python(*args).refuses(*bad, "9 input(s) have no output")
+    run = python(*args).refuses(*bad, "9 input(s) have no output")
     assert (run.done["written"], run.done["failed"]) == ("13", "9")
     assert "Warning" not in run.err and not (tmp_path / "pickled code ran").exists()
     maps = outputs(folder / "out")
@@ -150,7 +149,7 @@ def test_a_folder_as_people_keep_it(launch, tmp_path, hardware):
         assert divmod(int(scores.argmax()), scores.shape[1]) == (5, 9) and scores.max() > 0.999, name
     for name in bad:
         (folder / name).unlink()
-    done = launch.python(*args).succeeds().done
+    done = python(*args).succeeds().done
     assert (done["written"], done["skipped"]) == ("0", "13")
 
 
@@ -160,47 +159,19 @@ def test_a_folder_as_people_keep_it(launch, tmp_path, hardware):
         ("--inputs=empty --shared=in/a.npy", "no inputs in empty"),
         ("--inputs=absent --shared=in/a.npy", "cannot list --inputs"),
         ("--inputs=in --shared=absent.npy", "cannot read --shared absent.npy"),
+        ("--inputs=in", "needs a template. Give --shared"),
         ("--inputs=in --shared=in/a.npy --out-dir=in", "can't be --out-dir"),
         ("--inputs=in --shared=in/a.npy --out-dir=in/a.npy/out", "cannot write"),
     ],
 )
-def test_unusable_paths_are_refused(tmp_path, monkeypatch, args, message):
-    monkeypatch.chdir(tmp_path)
+def test_unusable_paths_are_refused(python, args, message):
     os.mkdir("empty")
     os.mkdir("in")
     np.save("in/a.npy", np.eye(3))
-    monkeypatch.setattr("sys.argv", ["infer", *args.split()])
-    with pytest.raises(infer.Stop, match=message):
-        infer.run_files(infer.parse_args())
-
-
-@pytest.mark.parametrize("change", ["b", "weights", "format", "cannot read", "no .manifest.json"])
-def test_an_output_folder_of_another_run_is_refused(tmp_path, monkeypatch, change):
-    b = torch.eye(3)
-    manifest = {"format": 1, "b": infer.digest({"b": b}), "weights": infer.digest({})}
-    (tmp_path / "old.pt").touch()
-    (path := tmp_path / ".manifest.json").write_text(json.dumps(manifest | {"format": 1 + (change == "format")}))
-    if change == "b":
-        b = b.flip(0)
-    elif change == "weights":
-        monkeypatch.setattr(infer, "build_model", lambda: torch.nn.Linear(1, 1))
-    elif change == "cannot read":
-        path.write_text("{")
-    elif change.startswith("no"):
-        path.unlink()
-    with pytest.raises(infer.Stop, match=f"{change}[. ].*another --out-dir"):
-        infer.run([], b, tmp_path)
+    python(INFER, *args.split()).refuses(message)
 
 
 @pytest.mark.parametrize("names", [["a", "./a"], ["../a"], ["sub/../../a"], ["/a"]])
 def test_names_that_would_lose_or_misplace_an_output_are_refused(tmp_path, names):
     with pytest.raises(infer.Stop, match="repeated, or leads out"):
         infer.run([(name, torch.eye(4)) for name in names], torch.eye(3), tmp_path, nprocs=1)
-
-
-@pytest.mark.slow
-def test_under_torchrun_each_copy_does_its_own_share(launch, tmp_path, hardware):
-    run = launch.torchrun(hardware.exactly(2), INFER, hardware.flag, "--num-inputs=21").succeeds()
-    shares = sorted((done["written"], done["skipped"], done["found"]) for done in records(run.out, "done"))
-    assert shares == [("10", "0", "10"), ("11", "0", "11")]
-    assert len(outputs(tmp_path / "outputs")) == 21

@@ -8,8 +8,8 @@ Row i belongs to the i-th line that is not blank. It is the mean over that text'
 length, as the default model expects: edit Embedder for one that pools otherwise.
 
 The work is kept in vectors.shards/, in files that are named by a hash of their texts. So a rerun
-redoes only the shards whose lines have changed or moved, and can't use a stale one. Delete that
-folder once you need no rerun, or after editing this file.
+redoes only the shards whose lines have changed or moved, and can't use a stale one. After a change
+to the model or to this file's code, it stops. Delete that folder once you need no rerun.
 """
 
 import argparse
@@ -56,10 +56,13 @@ def shards(path: Path, size: int, order: list[tuple[str, int]]) -> Iterator[tupl
             yield name, shard
 
 
-def tokenize(tokenizer: Any, size: int, inputs: list[list[str]]) -> list[Any]:
-    """run() gives one shard at a time. This cuts it into padded batches."""
+def tokenize(tokenizer: Any, inputs: list[list[str]], batch_size: int) -> list[Any]:
+    """run() gives one shard at a time. This cuts it into padded batches.
+
+    run() lets a rerun change a setting that is named batch_size.
+    """
     (texts,) = inputs
-    batches = (texts[first : first + size] for first in range(0, len(texts), size))
+    batches = (texts[first : first + batch_size] for first in range(0, len(texts), batch_size))
     options = {"padding": True, "truncation": True, "max_length": MAX_TOKENS}
     return [tokenizer(batch, return_tensors="pt", **options) for batch in batches]
 
@@ -98,14 +101,16 @@ def main() -> None:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--shard-size", type=at_least(1), default=4096, help="lines in a shard")
     parser.add_argument("--batch-size", type=at_least(1), default=64, help="lines per model call")
+    parser.add_argument("--force", action="store_true", help="keep the shards of another model")
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     folder = args.matrix.with_suffix(".shards")
     order: list[tuple[str, int]] = []
     inputs = shards(args.texts, args.shard_size, order)
     model = functools.partial(Embedder, args.model)
-    collate = functools.partial(tokenize, tokenizer, args.batch_size)
-    counts = run(inputs, None, folder, model=model, collate=collate, batch_size=1)
+    collate = functools.partial(tokenize, tokenizer, batch_size=args.batch_size)
+    options = {"batch_size": 1, "already_split": False, "force": args.force}
+    counts = run(inputs, None, folder, model=model, collate=collate, **options)
     if not order:
         raise Stop(f"{args.texts} has no lines.")
     # Under a launcher, this copy has done only its share. The last to finish finds every shard.

@@ -3,9 +3,9 @@
 pip install transformers
 python rerank.py "how do tides work?" documents scores
 
-The query is `b`, so the folder of scores is tied to it: a rerun scores only new documents, and
-another query is refused there, and needs a folder of its own. Documents are UTF-8, and are cut at
-the model's limit. The model must give one score for a pair.
+The query is `b`, so the folder of scores is tied to it: a rerun scores only new and edited
+documents, and another query needs a folder of its own. Documents are UTF-8, and are cut at the
+model's limit. The model must give one score for a pair.
 """
 
 import argparse
@@ -48,6 +48,7 @@ def main() -> None:
     parser.add_argument("scores", type=Path)
     parser.add_argument("--model", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     parser.add_argument("--top", type=at_least(1), default=10, help="documents to print")
+    parser.add_argument("--force", action="store_true", help="keep the scores of another model")
     args = parser.parse_args()
     if find_job().world_size > 1:
         raise Stop("a ranking needs all scores. Start one copy: it uses every GPU of its machine.")
@@ -64,6 +65,7 @@ def main() -> None:
         encode=encode,
         suffix=".score",
         total=len(inputs),
+        force=args.force,
     )
     scores = {name: float((args.scores / f"{name}.score").read_text()) for name, _ in inputs}
     for name in sorted(scores, key=scores.__getitem__, reverse=True)[: args.top]:

@@ -1,4 +1,4 @@
-"""What multi_gpu_inference.py is measured against: infer_peers.py INPUTS SHARED OUT_DIR [tuned].
+"""What multi_gpu_inference.py is measured against: infer_peers.py INPUTS SHARED OUT_DIR.
 
 Alone, it is a plain loop. Under torchrun, Accelerate splits the inputs between the processes.
 """
@@ -14,9 +14,8 @@ from accelerate import PartialState
 from multi_gpu_inference import build_model, load_tensor
 
 
-def main(inputs: Path, shared: Path, out_dir: Path, tuned: object = None) -> None:
-    if tuned:
-        bytearray(30 << 20)  # as our workers do: glibc then keeps freed memory for reuse
+def main(inputs: Path, shared: Path, out_dir: Path) -> None:
+    bytearray(30 << 20)  # as our workers do: glibc then keeps freed memory for reuse
     state = PartialState(cpu=not torch.cuda.is_available())
     assert state.num_processes == int(os.environ.get("WORLD_SIZE", 1))
     paths, model, b = sorted(inputs.iterdir()), build_model().to(state.device), load_tensor(shared).to(state.device)

@@ -1,6 +1,6 @@
 """One forward pass for each input, through 1.2 GB of weights that are in a file.
 
-large_model.py module|function LAYERS INPUTS WORKERS, or under torchrun: large_model.py split|tuned LAYERS INPUTS. Each
+large_model.py module|function LAYERS INPUTS WORKERS, or under torchrun: large_model.py split LAYERS INPUTS. Each
 process of the static split loads the model for itself. "save LAYERS" writes the weights.
 """
 
@@ -33,9 +33,8 @@ def ours(kind: str, count: int, inputs: int, workers: int) -> None:
     run(((index, torch.ones(WIDTH)) for index in range(inputs)), None, "outputs", model=model, nprocs=workers)
 
 
-def split(kind: str, count: int, inputs: int) -> None:
-    if kind == "tuned":
-        bytearray(30 << 20)  # as our workers do: glibc then keeps freed memory for reuse
+def split(count: int, inputs: int) -> None:
+    bytearray(30 << 20)  # as our workers do: glibc then keeps freed memory for reuse
     torch.distributed.init_process_group("gloo")
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     device = f"cuda:{rank % torch.cuda.device_count()}" if torch.cuda.is_available() else "cpu"
@@ -52,8 +51,10 @@ def split(kind: str, count: int, inputs: int) -> None:
 def main(kind: str, *numbers: int) -> None:
     if kind == "save":
         torch.save(layers(*numbers).state_dict(), f"weights{numbers[0]}.pt")
+    elif kind == "split":
+        split(*numbers)
     else:
-        (split if kind in ("split", "tuned") else ours)(kind, *numbers)
+        ours(kind, *numbers)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,467 @@
+"""A rerun redoes the inputs that have changed, stops if the task has, and otherwise resumes."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import INFER, ROOT, replaced
+from PIL import Image
+from released import task as released
+from torch import nn
+
+import multi_gpu_inference as infer
+
+
+def numbers(count=4):
+    return [(f"n{index}", torch.tensor([index + 1.0])) for index in range(count)]
+
+
+def outputs(folder="out"):
+    return {path.stem: torch.load(path).item() for path in Path(folder).glob("*.pt")}
+
+
+def done(counts):
+    return int(counts["written"]), int(counts["skipped"])
+
+
+# ---- Inputs --------------------------------------------------------------------------------------
+
+
+def test_only_a_changed_input_is_redone_and_its_old_output_is_kept_aside(go, capsys):
+    go(inputs := numbers(), nn.Identity())
+    for value in 9, 3:  # and back again: the latest stamp counts
+        inputs[2][1].fill_(value)
+        assert done(go(inputs, nn.Identity())) == (1, 3) and outputs() == {"n0": 1, "n1": 2, "n2": value, "n3": 4}
+        assert done(go(inputs, nn.Identity())) == (0, 4)
+    first, second = sorted(Path("out/.stale").iterdir())
+    assert (outputs(first), outputs(second)) == ({"n2": 3}, {"n2": 9})
+    told = [f"warning: 1 input(s) have changed. Their old outputs are in {path}." for path in (first, second)]
+    assert capsys.readouterr().err.splitlines() == told
+
+
+def test_inputs_that_differ_in_each_run_are_named_as_the_cause(go, capsys):
+    for _ in range(2):
+        assert done(go([(index, torch.rand(9)) for index in range(3)], nn.Identity())) == (3, 0)
+    assert "must be the same in each run" in capsys.readouterr().err
+
+
+def test_the_stamp_of_a_value_depends_on_all_of_it_and_on_nothing_else():
+    one, grid = torch.ones(2), np.arange(4).reshape(2, 2)
+    alike = [
+        [one, torch.ones(2, 3)[:, 0]],
+        [one.double()],
+        [grid.T, grid.T.copy()],
+        [grid],
+        [np.ma.masked_equal(grid, 0)],
+        [np.ma.masked_equal(grid, 1)],
+        [{"a": 1, "b": {"x", "y"}}, {"b": {"y", "x"}, "a": 1}],
+        [{"device": "phone"}],
+        [{"device": "tablet"}],
+        [["ab", "c"]],
+        [["a", "bc"]],
+        [[[one], one]],
+        [[[one, one]]],
+        [Image.new("L", (2, 2)), Image.new("L", (2, 2))],
+        [Image.new("L", (2, 2), 1)],
+        *([value] for value in (1, 1.0, True, "1", b"1", None, bytearray(b"1"), np.int8(1), Path("1"))),
+    ]
+    stamps = [set(map(infer.digest_of, values)) for values in alike]
+    assert all(len(found) == 1 for found in stamps) and len(set.union(*stamps)) == len(alike)
+
+
+def read_number(path):
+    return torch.tensor([float((path / "part" if path.is_dir() else path).read_text())])
+
+
+def write_numbers(folder, *values):
+    Path(folder).mkdir(exist_ok=True)
+    for index, value in enumerate(values):
+        Path(folder, f"n{index}").write_text(str(value))
+        os.utime(Path(folder, f"n{index}"), (1e9, 1e9))  # as after cp -p or tar
+
+
+@pytest.fixture
+def on_files(go):
+    def run(folder, count=3):
+        inputs = [(f"n{index}", Path(folder, f"n{index}")) for index in range(count)]
+        return done(go(inputs, nn.Identity(), load=read_number))
+
+    return run
+
+
+def test_a_file_is_known_by_its_contents_and_read_again_only_if_it_was_touched(on_files, monkeypatch):
+    write_numbers("in", 1, 2, 3)
+    assert on_files("in") == (3, 0)
+    write_numbers("in", 1, 8, 3)  # of the same size and time
+    assert on_files("in") == (1, 2) and outputs()["n1"] == 8
+    write_numbers("other", 1, 8, 9)
+    assert on_files("other") == (1, 2) and outputs()["n2"] == 9
+    shutil.copytree("other", "copy")
+    shutil.copytree("out", "out_copy", copy_function=shutil.copy)
+    shutil.rmtree("out")
+    os.rename("out_copy", "out")
+    assert on_files("copy") == (0, 3)
+    monkeypatch.setattr(infer, "open", lambda *args, **_: pytest.fail(f"it read {args}"), raising=False)
+    assert on_files("copy") == (0, 3)
+    shutil.rmtree("copy")  # an input that is gone has not changed
+    assert on_files("copy") == (0, 3)
+
+
+def test_an_input_may_be_a_folder(on_files):
+    Path("in/n0").mkdir(parents=True)
+    for value, expected in (1, (1, 0)), (1, (0, 1)), (2, (1, 0)):
+        Path("in/n0/part").write_text(str(value))
+        assert on_files("in", 1) == expected and outputs() == {"n0": value}
+
+
+def test_a_changed_input_that_fails_is_left_without_an_output(on_files):
+    write_numbers("in", 1, 2, 3)
+    on_files("in")
+    write_numbers("in", 1, "damaged")
+    for _ in range(2):
+        with pytest.raises(infer.Stop, match="no output: n1"):
+            on_files("in")
+    assert outputs() == {"n0": 1, "n2": 3}
+
+
+def test_a_log_that_a_kill_cut_short_costs_nothing(go):
+    go(numbers(), nn.Identity())
+    (log,) = Path("out/.inputs").iterdir()
+    log.write_bytes(log.read_bytes() + b'["n4.pt", "12')
+    assert done(go(numbers(5), nn.Identity())) == (1, 4)
+
+
+@pytest.mark.slow
+def test_a_rerun_needs_little_memory_for_each_file(go):
+    def peak(count):
+        inputs = [(index, "in") for index in range(count)]
+        go(inputs, nn.Identity(), out_dir=str(count), load=read_number, encode=partial(bytes_of, 1), batch_size=500)
+        tracemalloc.start()
+        counts = go(inputs, nn.Identity(), out_dir=str(count), load=read_number, encode=partial(bytes_of, 1))
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return counts["skipped"] == count and size
+
+    Path("in").write_text("1")
+    assert 0 < peak(5000) < 5000 * 750
+
+
+def bytes_of(count, _):
+    return bytes(count)
+
+
+# ---- Folders of earlier releases -----------------------------------------------------------------
+
+
+def test_a_half_done_output_folder_of_a_release_is_completed_and_guarded_from_then_on(go):
+    shutil.copytree(ROOT / "tests/released/outputs-1", "out")
+    counts = go(released.INPUTS, released.Model, released.B)
+    assert list(counts) == ["written", "skipped", "failed", "items_per_s", "startup_s"] and done(counts) == (2, 2)
+    for name, a in released.INPUTS:
+        torch.testing.assert_close(torch.load(f"out/{name}.pt"), released.Model()(a, released.B))
+    assert done(go([("sub/0", torch.zeros(2)), *released.INPUTS[1:]], released.Model, released.B)) == (1, 3)
+    with pytest.raises(infer.Stop, match="different seed"):
+        go(released.INPUTS, released.Model, released.B, seed=1)
+
+
+def test_in_a_folder_of_a_release_only_a_file_that_is_newer_than_its_output_is_redone(on_files):
+    write_numbers("in", 1, 2, 3)
+    Path("out").mkdir()
+    empty = {"b": hashlib.sha256(b"None").hexdigest(), "weights": hashlib.sha256().hexdigest()}
+    Path("out/.manifest.json").write_text(json.dumps({"format": 1} | empty))
+    for index in range(3):
+        torch.save(torch.zeros(1), f"out/n{index}.pt")
+    os.utime("in/n1", (time.time() + 9,) * 2)
+    assert on_files("in") == (1, 2) and outputs() == {"n0": 0, "n1": 2, "n2": 0}
+
+
+@pytest.mark.parametrize(
+    ("manifest", "message"), [("{", "cannot read"), ('{"format": 2}', "format 2"), (None, "no .manifest.json")]
+)
+def test_a_folder_that_is_not_ours_is_refused_even_with_force(go, manifest, message):
+    Path("out").mkdir()
+    Path("out/old.pt").touch()
+    if manifest:
+        Path("out/.manifest.json").write_text(manifest)
+    with pytest.raises(infer.Stop, match=f"{message}.*another --out-dir"):
+        go([], nn.Identity(), force=True)
+
+
+# ---- The task ------------------------------------------------------------------------------------
+
+TASK = '''
+import argparse, dataclasses, enum, functools, json, logging, os, random, re, sys, threading, time, warnings
+from pathlib import Path
+import numpy as np, torch
+from torch import nn
+import helper
+from multi_gpu_inference import Stop, emit, run
+
+warnings.simplefilter("ignore")
+SCALE, BATCH_SIZE = 2, 3
+WORDS = {"ant", "bee", "cat", "dog", "eel"}
+LENGTHS = {word: len(word) for word in WORDS}
+PATTERN, LOCK, LOG = re.compile("a+"), threading.Lock(), logging.getLogger(__name__)
+SEEDED = np.random.default_rng(1)
+UNSEEDED, HERE, CACHE, LAZY = random.Random(), Path(__file__).parent, {}, None
+exec("def generated(): return 4")
+
+class Mode(enum.Enum):
+    FAST, EXACT = 1, 2
+
+@dataclasses.dataclass
+class Settings:
+    mode: Mode = Mode.FAST
+    tags: frozenset = frozenset(WORDS)
+
+class Pipeline:  # no module, so its weights are in no state_dict()
+    def __init__(self):
+        self.net = nn.Linear(1, 1)
+        self.net.weight.data.fill_(float(os.environ.get("WEIGHT", 1)))
+
+@functools.cache
+def cached():
+    return 5
+
+def times(factor):
+    return lambda a: a * factor
+
+halve = times(0.5)
+
+class Model(nn.Module):
+    """A docstring."""
+    offset = 6
+
+    def __init__(self, size=7):
+        super().__init__()
+        self.size, self.settings, self.me, self.pipeline = size, Settings(), [self], Pipeline()
+        self.layers = nn.Sequential(nn.LeakyReLU(0.1), nn.Tanh())
+        self.layers.register_forward_hook(lambda _, __, output: output + 8)
+        self.register_buffer("mean", torch.zeros(1), persistent=False)
+        wide = nn.Sequential(nn.Linear(50, 50))
+        wide[0].weight.data[25, 25] = float(os.environ.get("QUANTISED", 0))  # which its repr leaves out
+        self.quantised = torch.ao.quantization.quantize_dynamic(wide)
+
+    @property
+    def shift(self):
+        return 9
+
+    @torch.no_grad()
+    def forward(self, a, b):
+        """Another."""
+        from late import late
+        with LOCK:  # a comment
+            LOG.debug("%s", [PATTERN, LENGTHS, SEEDED, UNSEEDED, HERE, BATCH_SIZE, cached(), generated(), late()])
+        return halve(helper.scale(a)) * SCALE
+
+def load(path):
+    global LAZY
+    LAZY = LAZY or time.time()
+    CACHE[path] = time.time()
+    return torch.tensor([float(path.name)])
+
+def collate(values):
+    return torch.stack(values)
+
+def encode(row, args, digits=3):
+    return str(round(row.item(), digits)).encode()
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("count", type=int)
+    parser.add_argument("--force", action="store_true")
+    args = parser.parse_args()
+    inputs = [(index, Path(str(index))) for index in range(vars(args).pop("count"))]
+    args.style = "plain"
+    load(Path("0"))
+    options = dict(load=load, collate=collate, encode=functools.partial(encode, args=args), suffix=".txt", seed=0)
+    try:
+        emit("done", **run(inputs, "b", "out", model=Model, nprocs=1, device="cpu", force=args.force, **options))
+    except Stop as stop:
+        sys.exit(f"error: {stop}")
+'''
+FILES = {
+    "task.py": TASK,
+    "helper.py": "FACTOR = 10\ndef scale(a):\n    return a * FACTOR\ndef unused():\n    return 11\n",
+    "late.py": "def late():\n    return 12\n",
+}
+EDITS = {
+    "* SCALE": ("/ SCALE", "Model.forward"),
+    "float(path.name)": ("-float(path.name)", "load"),
+    "stack(values)": ("stack(values) + 1", "collate"),
+    "digits=3": ("digits=4", "encode"),
+    "args=args)": ("args=args, digits=3)", "encode.digits"),
+    '"plain"': ('"bold"', "encode.args.style"),
+    "seed=0": ("seed=1", "seed"),
+    '"b", "out"': ('"c", "out"', "b"),
+    "= 2, 3": ("= 3, 3", "SCALE"),
+    '"eel"': ('"fox"', "LENGTHS"),
+    '"a+"': ('"b+"', "PATTERN"),
+    "default_rng(1)": ("default_rng(2)", "SEEDED"),
+    "return 4": ("return 0", "generated"),
+    "return 5": ("return 0", "cached"),
+    "times(0.5)": ("times(0.25)", "halve"),
+    "a * factor": ("a / factor", "halve"),
+    "offset = 6": ("offset = 0", "Model.offset"),
+    "model=Model": ("model=functools.partial(Model, size=1)", "model.size"),
+    "output + 8": ("output", "model.layers"),
+    "return 9": ("return 0", "Model.shift"),
+    "= Mode.FAST": ("= Mode.EXACT", "model.settings.mode"),
+    "LeakyReLU(0.1)": ("LeakyReLU(0.2)", "model.layers.0.negative_slope"),
+    "FACTOR = 10": ("FACTOR = 1", "FACTOR"),
+    "a * FACTOR": ("a + FACTOR", "scale"),
+    "return 12": ("return 0", "late"),
+}
+
+
+def write_task(changes=None):
+    for name, text in FILES.items():
+        Path(name).write_text(replaced(text, {old: new for old, new in (changes or {}).items() if old in text}))
+
+
+def snapshot():
+    return {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+
+
+def test_an_edited_task_is_named_and_nothing_is_written_until_it_is_forced(python):
+    write_task()
+    python("task.py", 2).succeeds()
+    before = snapshot()
+    cases = [({old: new}, {}, label) for old, (new, label) in EDITS.items()]
+    cases += [({}, {"WEIGHT": "2"}, "model.pipeline.net.weight"), ({}, {"QUANTISED": "0.01"}, "model.quantised")]
+    for changes, env, label in cases:
+        write_task(changes)
+        run = python("task.py", 3, env=env).refuses("out was made with different", "--out-dir", "--force (force=True)")
+        assert label in run.err.partition("different")[2].partition(". Give")[0] and snapshot() == before, changes
+
+    write_task({"* SCALE": "* 0"})
+    assert done(python("task.py", 3, "--force").succeeds().done) == (1, 2)
+    assert done(python("task.py", 4).succeeds().done) == (1, 3)  # the folder is now that task's
+    assert [Path(f"out/{index}.txt").read_text() for index in range(4)] == ["0.0", "10.0", "0.0", "0.0"]
+
+
+def test_the_same_task_resumes_in_a_new_process_whatever_its_comments_and_its_workers(launch):
+    write_task()
+    launch.python("task.py", 2, env={"PYTHONPATH": ROOT, "PYTHONHASHSEED": 1}).succeeds()
+    harmless = {"a comment": "two\n            # lines", "A docstring": "New", '"""Another."""': "", "= 2, 3": "= 2, 4"}
+    harmless |= {"nprocs=1": "nprocs=2, batch_size=1", "return 11": "return 0", "helper.scale(a)": "helper.scale(\na,)"}
+    write_task(harmless | {"class Mode(": "def unrelated():\n    pass\n\nclass Mode("})
+    Path("renamed.py").write_bytes(Path("task.py").read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    run = launch.python("out/../renamed.py", 5, env={"PYTHONPATH": ROOT, "PYTHONHASHSEED": 2})
+    assert done(run.succeeds().done) == (3, 2)
+
+
+def test_part_1_of_a_copy_is_the_users_code_and_the_machinery_is_not(python):
+    def rerun(changes):
+        Path("mine.py").write_text(replaced(INFER.read_text(), changes))
+        return python("mine.py", "--num-inputs=2", "--nprocs=1", "--device=cpu")
+
+    rerun({}).succeeds()
+    assert done(rerun({"Tensor):\n        return value.detach()": "Tensor):\n        return value.data"}).done) == (
+        0,
+        2,
+    )
+    rerun({"torch.save(output, file)": "torch.save(-output, file)"}).refuses("different encode.")
+    rerun({'"white"': '"black"'}).refuses("different load_image.")
+    rerun({"clamp(-1, 1)": "clamp(0, 1)"}).refuses("different TemplateMatcher.forward.")
+    assert python("mine.py", "--num-inputs=3", "--device=cpu", "--force").succeeds().done["found"] == "3"
+
+
+class Dated(nn.Identity):
+    def __init__(self):
+        super().__init__()
+        self.built_at = time.time()
+
+
+def test_a_value_that_differs_in_each_run_is_named(go):
+    go(numbers(), Dated)
+    with pytest.raises(infer.Stop, match=r"different model\.built_at\. "):
+        go(numbers(), Dated)
+
+
+def test_a_folder_is_free_until_it_has_an_output(go):
+    with pytest.raises(infer.Stop, match="NotImplementedError"):
+        go(numbers(), nn.Module())
+    assert done(go(numbers(), nn.Identity())) == (4, 0)
+
+
+def test_two_runs_that_start_on_an_empty_folder_share_it_only_if_they_have_one_task(go):
+    def after_another_run(folder, model):
+        go([("theirs", torch.ones(1))], model, out_dir=folder)
+        yield "ours", torch.ones(1)
+
+    go(after_another_run("same", nn.Identity()), nn.Identity(), out_dir="same")
+    with pytest.raises(infer.Stop, match="different weights"):
+        go(after_another_run("other", nn.Linear(1, 1)), nn.Identity(), out_dir="other")
+    assert (outputs("same").keys(), outputs("other").keys()) == ({"theirs", "ours"}, {"theirs"})
+
+
+def test_a_producer_may_write_a_file_into_the_fresh_folder_even_if_it_then_fails(go):
+    def with_notes(fails):
+        torch.save(["a"], "out/names.pt")
+        assert not fails
+        yield "a", torch.ones(1)
+
+    with pytest.raises(AssertionError):
+        go(with_notes(True), nn.Identity())
+    assert go(with_notes(False), nn.Identity())["written"] == 1
+
+
+# ---- Globals that the workers don't see ----------------------------------------------------------
+
+GLOBALS = """
+import sys, torch, helper
+from multi_gpu_inference import Stop, run
+FACTOR, CONFIG, START, PATH = 1, {{"shift": 0}}, 1, "weights"
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.start = START
+
+    def forward(self, a):
+        return helper.scale(a) * FACTOR + CONFIG["shift"] + self.start if a.item() else a * only_in_main
+
+def build():
+    assert PATH != "weights"
+    return Model()
+
+if __name__ == "__main__":
+    a, model, only_in_main = 1, None, 1
+    {}
+    try:
+        run([("x", torch.tensor([a]))], None, "out", model=model or Model(), nprocs=1, device="cpu")
+    except Stop as stop:
+        sys.exit(f"error: {{stop}}")
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("FACTOR = 2", "another FACTOR"),
+        ("CONFIG['shift'] = 1", "another CONFIG.shift"),
+        ("helper.FACTOR = 2", "another FACTOR"),
+        ("START, model = 2, Model", "another START"),
+        ("PATH, model = 'other', build", "another PATH"),
+        ("a = 0", "'only_in_main' is not defined"),
+    ],
+)
+def test_a_global_that_was_set_at_run_time_is_named_with_the_cure(program, line, name):
+    Path("helper.py").write_text(FILES["helper.py"])
+    program(GLOBALS.format(line)).fails(name, "functools.partial")
+    assert outputs() == {}
+
+
+def test_a_global_that_only_went_into_building_the_given_module_is_no_obstacle(program):
+    Path("helper.py").write_text(FILES["helper.py"])
+    program(GLOBALS.format("START = 5")).succeeds()
+    assert outputs() == {"x": 15}
