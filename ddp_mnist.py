@@ -1203,7 +1203,7 @@ def _digest(nest: Any) -> str:
 def _describe(value: Any) -> str:
     """Text that is the same in every process, unlike an address or the order of a set."""
     value = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
-    return re.sub(r" at 0x\w+", "", f"{value}")
+    return re.sub(r" at 0x\w+|(?<=\d)\.0$", "", f"{value}")  # and 1.0 is 1
 
 
 def _without_numpy(nest: Any) -> Any:
@@ -1340,16 +1340,17 @@ def _recipe_of_code(things: Iterable, flags: dict[str, Any]) -> dict[str, Any]:
     """Your flags, and a digest of each definition in your files that `things` lead to by name."""
     definitions = defaultdict(list)
     names = ["main", *(getattr(thing, "__qualname__", "").split(".")[0] for thing in things)]
-    flags = {name: value for name, value in flags.items() if "Path(" not in repr(value)}
     for file, prefix in _your_files().items():
         for statement in _statements(file):
             for name, node in _defined_by(statement):
                 definitions[name].append((prefix + name, node))
-    for name, value in flags.items():
+    recipe = {}
+    for name, (value, is_default) in flags.items():
         # A default that is computed, as from the time, may differ in every run. Its code counts.
-        if (default := f"--{name}'s default") in definitions and value == FLAGS.get_default(name):
-            flags[name] = "its default"
-            names.append(default)
+        if is_default and f"--{name}'s default" in definitions:
+            names.append(f"--{name}'s default")
+            value = "its default"
+        recipe["--" + name.replace("_", "-")] = value
 
     texts = defaultdict(set)
     for name in names:  # which grows
@@ -1357,8 +1358,7 @@ def _recipe_of_code(things: Iterable, flags: dict[str, Any]) -> dict[str, Any]:
             texts[key].add(ast.unparse(node))
             for part in ast.walk(node):
                 names += [getattr(part, field, "") for field in ("id", "attr", "name")]
-    recipe = {f"the code of {key}": _digest(sorted(texts[key])) for key in sorted(texts)}
-    return recipe | {f"--{name}".replace("_", "-"): _describe(flags[name]) for name in flags}
+    return recipe | {f"the code of {key}": _digest(sorted(texts[key])) for key in sorted(texts)}
 
 
 def _defined_by(statement: ast.stmt) -> Iterator[tuple[str, ast.AST]]:
@@ -1565,7 +1565,7 @@ def worker(job: Job, url: str, args: argparse.Namespace) -> None:
 
 
 def _train(job: Job, device: torch.device, args: argparse.Namespace) -> dict[str, Any]:
-    flags = {name: vars(args)[name] for name in vars(args).pop("_your_flags", [])}
+    flags = vars(args).pop("_your_flags", {})
     _your_files()  # reads them now, since you may edit them while the data loads
     datasets = _load_in_turn(job, args)
     _seed_noise(_first_seed(args.seed), device)
@@ -1587,9 +1587,9 @@ def _train(job: Job, device: torch.device, args: argparse.Namespace) -> dict[str
 
 def _prepare_model(device: torch.device, args: argparse.Namespace) -> nn.Module:
     """Load --init-from and set the modes before the loop can copy the model, as for an EMA."""
-    takes_flags = "args" in inspect.signature(build_model).parameters.keys() - set(
-        getattr(build_model, "keywords", ())  # which functools.partial has bound
-    )
+    spec = inspect.getfullargspec(inspect.unwrap(build_model))
+    is_bound = "args" in getattr(build_model, "keywords", ())  # by functools.partial
+    takes_flags = "args" in spec.args + spec.kwonlyargs and not is_bound
     model = (build_model(args=args) if takes_flags else build_model()).to(device)
     if not torch.backends.cudnn.benchmark:
         torch.backends.cudnn.deterministic = True
@@ -1937,7 +1937,11 @@ def parse_args() -> argparse.Namespace:
     parser.set_defaults(**{name: FLAGS.get_default(name) for name in FLAGS._defaults})  # yours win
     args = parser.parse_args()
     scripts = {action.dest for action in parser._actions if action not in FLAGS._actions}
-    args._your_flags = sorted(vars(args).keys() - scripts)
+    args._your_flags = {
+        name: (_describe(value), value == FLAGS.get_default(name))
+        for name, value in vars(args).items()
+        if name not in scripts and not any(isinstance(x, Path) for _, x in _leaves(value))
+    }
     return args
 
 

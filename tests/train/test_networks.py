@@ -5,7 +5,7 @@ import socket
 
 import pytest
 import two_hosts
-from harness import ROOT, TORCHRUN, TRAIN, edited_copy, free_port, records
+from harness import TORCHRUN, TRAIN, edited_copy, free_port, records
 from training import SYNTHETIC
 
 import ddp_mnist
@@ -31,21 +31,6 @@ def test_training_crosses_two_hosts_with_no_variable_set(hosts):
     assert first.done["world_size"] == "2" and float(first.done["test_accuracy"]) > 0.9
 
 
-def test_compile_shared_crosses_two_hosts_when_the_callers_group_chose_its_own_interface(hosts, tmp_path):
-    (tmp_path / "own.py").write_text("""
-import os, torch, compile_cache_share
-os.environ["GLOO_SOCKET_IFNAME"] = "eth0"  # only for this group, which stands in for NCCL's
-torch.distributed.init_process_group("gloo")
-del os.environ["GLOO_SOCKET_IFNAME"]
-compile_cache_share.compile_shared(torch.nn.Identity(), lambda model: None, timeout=20)
-print("through", os.environ["GLOO_SOCKET_IFNAME"], flush=True)
-os._exit(0)
-""")
-    assert [run.succeeds(90).out for run in on_both(hosts, "own.py", env={"PYTHONPATH": ROOT})] == [
-        "through eth0\n"
-    ] * 2
-
-
 def test_an_interface_that_the_user_has_set_is_kept():
     os.environ["GLOO_SOCKET_IFNAME"] = "ib0"
     ddp_mnist._choose_gloo_interface(["127.0.0.1"], 0)
@@ -63,7 +48,7 @@ def crashes(*steps):
             os._exit(1)
         return real(step, total)
 
-    def connect(job, *args, real=connect):
+    def _connect(job, *args, real=_connect):
         time.sleep(len(list(Path().glob("died*"))) % 2 == job.rank)
         return real(job, *args)
     """
@@ -82,7 +67,7 @@ def test_two_restarts_in_a_row_each_reconnect_and_resume(launch, tmp_path):
 def test_two_nodes_whose_restart_counts_differ_reconnect_under_c10d(launch, tmp_path):
     # Rank 0 doesn't notice the death, so its agent restarts it for the other node's sake, and counts no restart.
     unaware = """
-    def train(*args, real=train):
+    def _train(*args, real=_train):
         try:
             return real(*args)
         except RuntimeError:

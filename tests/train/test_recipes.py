@@ -1,23 +1,25 @@
-"""The programs in recipes/ do their jobs, with no download."""
+"""The training programs in recipes/ do their jobs, with no download."""
 
 import ast
-import json
 import os
 import re
 import runpy
 import shutil
+from argparse import Namespace
 from functools import partial
-from textwrap import dedent
+from signal import SIGKILL, SIGTERM
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from compiling import NO_NEW_VARIABLES_WHILE_COMPILING
-from harness import COMPILE, INFER, ROOT, TRAIN, records
+from edited_loops import Ranks
+from harness import INFER, ROOT, TRAIN, records
 from PIL import Image
 from tiny_models import save_tiny
-from training import DETERMINISTIC, SYNTHETIC, assert_same_weights, checkpoint
+from training import SYNTHETIC, assert_same_weights, checkpoint
+
+import ddp_mnist
 
 pytestmark = pytest.mark.slow
 RECIPES = ROOT / "tests/recipes"
@@ -26,7 +28,7 @@ RECIPES = ROOT / "tests/recipes"
 @pytest.fixture(autouse=True)
 def beside_the_scripts(tmp_path, outside_any_job):
     os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")  # on a GPU, transformers would download kernels
-    for path in TRAIN, INFER, COMPILE, *RECIPES.glob("*.py"):
+    for path in TRAIN, INFER, *RECIPES.glob("*.py"):
         shutil.copy(path, tmp_path)
 
 
@@ -52,8 +54,14 @@ def test_fine_tune_on_an_image_folder_then_label_new_photos(launch, tmp_path, ha
     assert (done["test_samples"], done["test_accuracy"]) == ("2", "1.0000")
     saved = checkpoint(tmp_path / "run.pt")
     assert saved["model"]["bn1.num_batches_tracked"] == 1 and len(saved["optimizer"]["state"]) == 2  # frozen
+    assert saved["extras"]["state"] == {"classes": classes}
+
+    (tmp_path / "photos/train/ant").rename(tmp_path / "photos/train/zebra")  # which renumbers the classes
     launch.python("label_photos.py").succeeds()
     assert [(tmp_path / f"labels/{name}.jpg.txt").read_text() for name in classes] == classes
+    os.environ["TORCH_HOME"] = str(tmp_path)
+    run_recipe("image_folder.py", *args, "--force", ranks=1).refuses("classes are ['ant', 'bee', 'cat']")
+    assert checkpoint("run.pt")["extras"]["state"] == {"classes": classes}
 
 
 def test_a_language_model_with_padding_and_micro_batches(launch, tmp_path, hardware):
@@ -62,62 +70,47 @@ def test_a_language_model_with_padding_and_micro_batches(launch, tmp_path, hardw
     assert float(launch.torchrun(hardware.up_to(2), *args).succeeds().done["test_loss"]) < 1  # guessing gives 5.5
 
 
-def test_compiled_training_learns_and_only_rank_0_compiles(launch, compiler, cold, tmp_path, hardware):
-    recipe = tmp_path / "compiled_training.py"
-    few_kernels = "Sequential(Flatten(), Linear(784, 256), ReLU(), Linear(256, 10))"
-    code = recipe.read_text().replace("fit=fit)", f"fit=fit, build_model=lambda: {few_kernels})")
-    imports = "import os, sys, threading, torch\nfrom torch.nn import *"
-    recipe.write_text(imports + NO_NEW_VARIABLES_WHILE_COMPILING + code)
-    runs = launch.ranks(hardware.exactly(2), recipe, hardware.flag, SYNTHETIC, "--compile", "--epochs=10", env=cold)
-    first, _ = [run.succeeds() for run in runs]
-    assert float(first.done["test_accuracy"]) > 0.9 and set(compiler.runs) == {0}
+def run_recipe(name, *flags, ranks=2, stop_at=(None, None, None)):
+    """Rank 0 gets the signal of stop_at=(place, step, signal) in that "step", or in the "test" at that step."""
+
+    def reach(place, step):
+        if (place, step) == stop_at[:2] and torch.distributed.get_rank() == 0:
+            os.kill(os.getpid(), stop_at[2])
+
+    def program():
+        def steps(run, epoch, real=ddp_mnist.Run.steps):
+            for step in real(run, epoch):
+                reach("step", step)
+                yield step
+
+        def test(run, *args, real=ddp_mnist.Run.test, **kwargs):
+            reach("test", run.step)
+            return real(run, *args, **kwargs)
+
+        ddp_mnist.Run.steps, ddp_mnist.Run.test = steps, test
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        runpy.run_path(name, run_name="__main__")
+
+    return Ranks(program, *flags, ranks=ranks).wait()
 
 
-INTERRUPTIONS = """
-def interrupt(place):
-    if torch.distributed.get_rank() == 0 and place in SIGNALS and not os.path.exists(place):
-        open(place, "w").close()
-        os.kill(os.getpid(), signal.Signals[SIGNALS[place]])
-
-def interrupted_steps(run, epoch, real=ddp_mnist.Run.steps):
-    for step in real(run, epoch):
-        interrupt(f"step{step}")
-        yield step
-
-def interrupted_test(run, *args, real=ddp_mnist.Run.test, **kwargs):
-    interrupt(f"test{run.step}")
-    return real(run, *args, **kwargs)
-
-ddp_mnist.Run.steps, ddp_mnist.Run.test = interrupted_steps, interrupted_test
-"""
-
-
-def interrupted(recipe, folder, **signals):
-    """A copy of the recipe, whose rank 0 gets each of these signals once, in the step or in the test at that step."""
-    prelude = f"import os, signal, torch, ddp_mnist\nSIGNALS = {signals}{dedent(DETERMINISTIC)}{INTERRUPTIONS}"
-    (path := folder / f"interrupted_{recipe}").write_text(prelude + (RECIPES / recipe).read_text())
-    return path
-
-
-def until_done(launch, count, failures, *args):
+def until_done(name, *flags, stops=(), **options):
     """Rank 0's output over all attempts."""
-    out = ""
-    for _ in range(failures):
-        out += (runs := launch.ranks(count, *args))[0].fails().out
-        for run in runs:  # as a launcher would: under NCCL, the others may wait for minutes
-            run.close()
-    return out + [run.succeeds() for run in launch.ranks(count, *args)][0].out  # noqa: RUF015
+    out = "".join(run_recipe(name, *flags, stop_at=stop, **options).fails().out for stop in stops)
+    last = run_recipe(name, *flags, **options)
+    assert last.done
+    return out + last.out
 
 
-def test_lora_gives_the_same_curve_and_best_adapter_however_it_is_interrupted(launch, tmp_path, hardware):
+def test_lora_gives_the_same_curve_and_best_adapter_however_it_is_interrupted(tmp_path, hardware):
     peft = pytest.importorskip("peft")
     base, _ = save_tiny(tmp_path / "tiny", "gpt2")
     (tmp_path / "text.txt").write_text("".join("a b c d e f g h"[: 1 + i % 15] + "\n" for i in range(90)))
     count, args = hardware.up_to(2), [hardware.flag, "--model=tiny", "--lora-rank=3", "--batch-size=8", "--epochs=2"]
     args += ["--test-every=3"]
-    whole = until_done(launch, count, 0, "lora.py", *args, "--checkpoint=whole", "--out=first")
-    script = interrupted("lora.py", tmp_path, test6="SIGTERM", step14="SIGKILL")
-    out = until_done(launch, count, 2, script, *args, "--checkpoint=c", "--checkpoint-every=4")
+    whole = until_done("lora.py", *args, "--checkpoint=whole", "--out=first", ranks=count)
+    stops = [("test", 6, SIGTERM), ("step", 14, SIGKILL)]
+    out = until_done("lora.py", *args, "--checkpoint=c", "--checkpoint-every=4", stops=stops, ranks=count)
     assert [line["step"] for line in records(out, "resume")] == ["6", "12"]
     assert_same_weights(tmp_path / "c", tmp_path / "whole")
     for name in "loss.csv", "adapter_model.safetensors":
@@ -135,66 +128,63 @@ def test_lora_gives_the_same_curve_and_best_adapter_however_it_is_interrupted(la
     assert checkpoint(tmp_path / "c")["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0)  # the cosine's end
 
 
-def test_the_classifier_keeps_its_best_model_and_stops_early_however_it_is_interrupted(launch, tmp_path, hardware):
+def test_the_classifier_keeps_its_best_model_and_stops_early_however_it_is_interrupted(tmp_path, hardware):
     f1_score = pytest.importorskip("sklearn.metrics").f1_score
     count, args = hardware.up_to(2), [hardware.flag, "--epochs=50"]
-    whole = until_done(launch, count, 0, "imbalanced_classifier.py", *args, "--checkpoint=whole", "--best=first")
+    whole = until_done("imbalanced_classifier.py", *args, "--checkpoint=whole", "--best=first", ranks=count)
     scores = records(whole, "score")
     best, last = int(scores[-1]["best_epoch"]), len(scores)
     assert last == best + 3 < 50 and records(whole, "done")[0]["steps"] == str(11 * last)
     assert float(scores[-1]["lr"]) < float(scores[best - 1]["lr"])
-    signals = {f"test{11 * best}": "SIGTERM", f"test{11 * (best + 2)}": "SIGKILL"}  # while the scheduler counts
-    script = interrupted("imbalanced_classifier.py", tmp_path, **signals)
-    assert records(until_done(launch, count, 2, script, *args, "--checkpoint=c"), "score") == scores
+    stops = [("test", 11 * best, SIGTERM), ("test", 11 * (best + 2), SIGKILL)]  # while the scheduler counts
+    out = until_done("imbalanced_classifier.py", *args, "--checkpoint=c", stops=stops, ranks=count)
+    assert records(out, "score") == scores
     assert_same_weights(tmp_path / "c", tmp_path / "whole")
     assert (tmp_path / "best.pt").read_bytes() == (tmp_path / "first").read_bytes()
 
     with mock.patch("ddp_mnist.FLAGS"):
         copy = runpy.run_path(RECIPES / "imbalanced_classifier.py")
     (model := copy["build_model"]()).load_state_dict(checkpoint(tmp_path / "best.pt"))
-    features, labels, _ = copy["load_datasets"](None)[1].tensors
+    features, labels, _ = copy["load_datasets"](Namespace(balance=False))[1].tensors
     expected = f1_score(labels, model(features).argmax(1), average="macro")
     assert max(float(line["macro_f1"]) for line in scores) == pytest.approx(expected)
 
 
-def test_embedding_a_jsonl_file_redoes_only_the_shard_of_an_edited_line(launch, tmp_path):
-    model, tokenizer = save_tiny(tmp_path / "tiny", "bert")
-    texts = [" ".join("abcdefgh"[index % 8 :]) + " a" * (index // 8) for index in range(21)]
-    texts[20] = "b " * 256 + "c " * 99  # is cut
-    texts[10:15] = texts[:5]  # two shards are alike
+def test_the_balanced_sampler_draws_the_classes_equally_often_and_resumes_exactly_up_to_a_cap():
+    pytest.importorskip("sklearn")
+    with mock.patch("ddp_mnist.FLAGS"):
+        copy = runpy.run_path(RECIPES / "imbalanced_classifier.py")
+    args = Namespace(balance=True, seed=0, batch_size=100)
+    drawn = [index for shard in copy["shards"](1500, range(30), ddp_mnist.Job(), args) for index in shard]
+    assert copy["read_data"]()[1][drawn].bincount().tolist() == pytest.approx([1000] * 3, rel=0.1)
 
-    def embed(start):
-        lines = [json.dumps({"text": text}) + "\r\n" for text in texts]
-        (tmp_path / "texts.jsonl").write_text("".join([*lines, "\r\n"]), encoding="utf-8-sig")
-        args = ["texts.jsonl", "vectors.npy", "--model=tiny", "--shard-size=5", "--batch-size=3"]
-        done = start("embed_jsonl.py", *args)
-        ids = [tokenizer(text, return_tensors="pt").input_ids[:, :256] for text in texts]
-        alone = [model(tokens).last_hidden_state.mean(1) for tokens in ids]
-        expected = torch.nn.functional.normalize(torch.cat(alone)).detach()
-        np.testing.assert_allclose(np.load(tmp_path / "vectors.npy"), expected, atol=1e-4)
-        return [(line["shards_written"], line["shards_skipped"], line["joined"]) for line in done]
-
-    def two_copies(*command):
-        """As under torchrun or run_slurm.sh, if the second is slower."""
-        runs = [launch.ranks(2, *command, only=[rank], env={"LOCAL_RANK": 0})[0].succeeds() for rank in (0, 1)]
-        return [run.done for run in runs]
-
-    assert embed(two_copies) == [("2", "0", "False"), ("2", "0", "True")]
-    texts[7] = "h g f"
-    assert embed(lambda *command: [launch.python(*command).succeeds().done]) == [("1", "3", "True")]
+    flags = ["imbalanced_classifier.py", "--balance", "--epochs=3", "--max-steps=15"]
+    until_done(*flags, "--checkpoint=whole", ranks=1)
+    until_done(*flags, "--checkpoint=c", ranks=1, stops=[("step", 4, SIGTERM)])
+    assert run_recipe(*flags, "--checkpoint=c", ranks=1).done["steps"] == "15"
+    assert_same_weights("c", "whole")
 
 
-def test_reranking_gives_each_pairs_score_and_never_reuses_another_querys(launch, tmp_path):
-    model, tokenizer = save_tiny(tmp_path / "tiny", "bert", "AutoModelForSequenceClassification")
-    texts = {f"{index}.txt": " ".join("abcdefgh"[index:]) for index in range(7)}
-    (tmp_path / "documents").mkdir()
-    for name, text in texts.items():
-        (tmp_path / "documents" / name).write_text(text + "\r\n", encoding="utf-8-sig")
-    run = launch.python("rerank.py", "a b", "documents", "scores", "--model=tiny").succeeds()
-    scores = {name: model(**tokenizer("a b", text, return_tensors="pt")).logits.item() for name, text in texts.items()}
-    ranking = {line["document"]: float(line["score"]) for line in records(run.out, "score=")}
-    assert ranking == pytest.approx(scores, abs=1e-3) and list(ranking) == sorted(scores, key=scores.get)[::-1]
-    launch.python("rerank.py", "a c", "documents", "scores", "--model=tiny").refuses("made with different b")
+# Rank 0 has a micro-batch more than the others. With three ranks, the order of a sum matters.
+GAN = ["gan.py", SYNTHETIC, "--batch-size=256", "--micro-batch-size=85", "--lr=0.0005"]
+
+
+def test_the_gan_ends_with_the_same_weights_and_ema_however_it_is_interrupted():
+    whole = until_done(*GAN, "--epochs=2", "--checkpoint=whole", "--out=first", ranks=3)
+    until_done(*GAN, "--epochs=2", "--checkpoint=c", ranks=3, stops=[("step", step, SIGTERM) for step in (3, 10, 14)])
+    assert_same_weights("c", "whole")
+    ema, generator = checkpoint("generator.pt"), checkpoint("c")["model"]["generator.2.bias"]
+    torch.testing.assert_close(ema, checkpoint("first"), rtol=0, atol=0)
+    assert not torch.equal(ema["2.bias"], generator)
+    assert float(records(whole, "step=")[0]["d_loss"]) < 1.3  # a discriminator that guesses has 1.39
+
+
+def test_control_without_its_warm_up_the_gan_does_not_resume_exactly(tmp_path):
+    (tmp_path / "gan.py").write_text(re.sub(r" *run.warm_up.*\n", "", (RECIPES / "gan.py").read_text()))
+    until_done(*GAN, "--checkpoint=whole", ranks=3)
+    until_done(*GAN, "--checkpoint=c", ranks=3, stops=[("step", 3, SIGTERM)])
+    with pytest.raises(AssertionError, match="Tensor-likes are not equal"):
+        assert_same_weights("c", "whole")
 
 
 def test_no_recipe_uses_a_private_name_or_patches_a_script():

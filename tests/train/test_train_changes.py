@@ -131,7 +131,7 @@ def finished(tmp_path_factory):
         ({"default=1,": "default=2,"}, "--scale is 1 in the checkpoint, but 2 now"),
         ({"str(time.time())": "time.ctime()"}, "--name's default"),
         ({"0": "0.5"}, "different samples for one index"),
-        ("--scale=2", "--scale is 1 in the checkpoint, but 2.0 now"),
+        ("--scale=2", "--scale is 1 in the checkpoint, but 2 now"),
         ("--name=mine", "but mine now"),
         ("--seed=1", "seed is 0 in the checkpoint, but 1 now"),
         ("--lr=0.1", "lr is 0.01 in the checkpoint, but 0.1 now"),

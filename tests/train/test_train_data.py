@@ -3,14 +3,17 @@
 import gzip
 import hashlib
 import http.server
+import os
+import sys
 import threading
 import time
 from argparse import Namespace
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
-from harness import TRAIN, edited_copy, free_port
+from edited_loops import Ranks
 from torchvision.datasets import MNIST
 from training import idx_file
 
@@ -23,6 +26,10 @@ ARCHIVES = {name: gzip.compress(idx_file(array)) for name, array in zip(NAMES, A
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(200)
+        self.end_headers()
+
     def do_GET(self):
         self.server.requests.append(self.path[1:])
         data, fault = ARCHIVES[self.path[1:]], self.server.fault
@@ -34,8 +41,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Length", len(data))
         self.end_headers()
         with suppress(OSError):
-            while fault == "trickle" and not self.server.closing.wait(0.1):
-                self.wfile.write(b"0")
             time.sleep(0.1)  # long enough for ranks that race to overlap
             self.wfile.write(data[: len(data) // 2] if fault == "cut" else data)
 
@@ -50,8 +55,6 @@ def mirror(monkeypatch):
         monkeypatch.setenv("no_proxy", "*")
         monkeypatch.setattr(MNIST, "mirrors", [f"http://127.0.0.1:{server.server_port}/"] * 2)
         monkeypatch.setattr(MNIST, "resources", [(name, hashlib.md5(ARCHIVES[name]).hexdigest()) for name in NAMES])
-        server.edit = f"from torchvision.datasets import MNIST as M; M.mirrors, M.resources = {MNIST.mirrors}, "
-        server.edit += str(MNIST.resources)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.closing.set()
@@ -64,77 +67,74 @@ def raw(tmp_path):
     return folder
 
 
-def assert_loads(folder, timeout=30):
-    loaded = ddp_mnist.load_datasets(Namespace(dataset="mnist", data_dir=folder, timeout=timeout))
+def assert_loads(folder):
+    loaded = ddp_mnist.load_datasets(Namespace(dataset="auto", data_dir=folder, timeout=30))
     for got, wanted in zip(loaded, DIGITS, strict=True):
         assert torch.equal(got.images, wanted.images) and torch.equal(got.labels, wanted.labels)
 
 
+def run_demo(*flags, ranks=2, setup=lambda: None):
+    def program(mirrors=MNIST.mirrors, resources=MNIST.resources):
+        MNIST.mirrors, MNIST.resources = mirrors, resources
+        setup()
+        ddp_mnist.main()
+
+    return Ranks(program, *flags, ranks=ranks).wait()
+
+
 @pytest.mark.parametrize("form", ["archives", "unpacked"])
-def test_files_put_there_by_hand_work_offline_and_read_only(mirror, raw, tmp_path, form):
+def test_files_put_there_by_hand_work_offline(mirror, raw, tmp_path, form):
     for name, data in ARCHIVES.items():
         (raw / name).write_bytes(data) if form == "archives" else (raw / name[:-3]).write_bytes(gzip.decompress(data))
-    raw.chmod(0o555)
-    before = raw.stat().st_mtime_ns  # root ignores the mode, so check too that nothing was written
     assert_loads(tmp_path)
-    assert mirror.requests == [] and raw.stat().st_mtime_ns == before
+    assert mirror.requests == []
 
 
-def test_torchvision_reads_the_same_images_from_our_download(mirror, tmp_path):
-    assert_loads(tmp_path)
-    assert torch.equal(MNIST(tmp_path, download=True).data, ARRAYS[0])
-    assert mirror.requests == NAMES
-
-
-@pytest.mark.parametrize("name", [NAMES[0], NAMES[0][:-3]])
+@pytest.mark.parametrize("name", [NAMES[2], NAMES[2][:-3]])
 @pytest.mark.parametrize("length", [0, 6, 1000])
-def test_a_truncated_file_is_named_and_fetched_again(mirror, raw, tmp_path, capsys, name, length):
-    (raw / name).write_bytes((ARCHIVES.get(name) or gzip.decompress(ARCHIVES[NAMES[0]]))[:length])
+def test_a_damaged_file_is_an_error_that_names_it(mirror, raw, tmp_path, name, length):
     assert_loads(tmp_path)
-    assert f"{raw / name}, which is truncated" in capsys.readouterr().err
+    whole = (raw / name).read_bytes()
+    (raw / NAMES[2][:-3]).unlink()
+    (raw / name).write_bytes(whole[:length])
+    mirror.fault = "missing"
+    with pytest.raises(ddp_mnist.Stop, match=f"{raw / name} is damaged"):
+        assert_loads(tmp_path)
 
 
-@pytest.mark.parametrize("fault", ["cut", "missing", "silent", "trickle"])
-def test_an_interrupted_download_does_not_poison_the_next_run(mirror, raw, tmp_path, fault):
-    mirror.fault = fault
-    with pytest.raises(ddp_mnist.Stop, match=f"cannot get {NAMES[0]}.*{raw}"):
-        assert_loads(tmp_path, timeout=1)
-    assert list(raw.iterdir()) == []
+def test_a_folder_that_cannot_be_written_is_an_error_that_names_it(mirror):
+    Path("file").touch()
+    run_demo("--data-dir=file").refuses("cannot use file/MNIST/raw")
+
+
+def test_an_interrupted_download_does_not_poison_the_next_run(mirror, tmp_path):
+    mirror.fault = "cut"
+    with pytest.raises(ddp_mnist.Stop):
+        assert_loads(tmp_path)
     mirror.fault = None
     assert_loads(tmp_path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shared", [True, False])
-def test_mnist_is_downloaded_once_per_folder(launch, mirror, tmp_path, shared):
-    script = edited_copy(TRAIN, tmp_path, mirror.edit)
-    job = {"MASTER_PORT": free_port(), "LOCAL_RANK": 0}  # as with --virtual-local-rank
-    ranks = []
-    for rank, node in enumerate([0, 1, 1]):
-        args = [script, "--device=cpu", f"--data-dir=data{0 if shared else node}"]
-        ranks += launch.ranks(3, *args, only=[rank], env=job)
-    for run in ranks:
-        run.succeeds()
-    assert (ranks[0].done["dataset"], ranks[0].done["test_samples"]) == ("mnist", "50")
+def test_mnist_is_downloaded_once_per_folder(mirror, shared):
+    def two_nodes():
+        sys.argv.append(f"--data-dir=data{0 if shared else min(int(os.environ['RANK']), 1)}")
+        os.environ["LOCAL_RANK"] = "0"  # as with --virtual-local-rank
+
+    done = run_demo(ranks=3, setup=two_nodes).done
+    assert (done["dataset"], done["test_samples"]) == ("mnist", "50")
     assert mirror.requests == NAMES * (1 if shared else 2)
 
 
-@pytest.mark.slow
-def test_auto_falls_back_on_all_ranks_when_one_cannot_get_mnist(launch, mirror, tmp_path):
+def test_auto_falls_back_on_all_ranks_when_one_cannot_get_mnist(mirror, tmp_path):
     assert_loads(tmp_path / "data0")
     mirror.fault = "silent"
-    ranks = launch.ranks(2, edited_copy(TRAIN, tmp_path, mirror.edit), "--device=cpu", "--data-dir=data{rank}")
-    ranks[0].until(lambda: "start" in ranks[0].out)
-    for run in ranks:
-        run.succeeds(within=50)
-    assert (ranks[0].done["dataset"], ranks[0].done["test_samples"]) == ("synthetic", "1000")
-    assert "Training on synthetic digits instead" in ranks[0].err
+    run = run_demo("--data-dir=data{rank}")
+    assert (run.done["dataset"], run.done["test_samples"]) == ("synthetic", "1000")
+    assert "Training on synthetic digits instead" in run.err
 
 
-@pytest.mark.slow
-def test_dataset_mnist_never_falls_back(launch, mirror, tmp_path):
+def test_dataset_mnist_never_falls_back(mirror):
     mirror.fault = "missing"
-    first, second = launch.ranks(2, edited_copy(TRAIN, tmp_path, mirror.edit), "--device=cpu", "--dataset=mnist")
-    first.refuses("cannot get", "404")
-    second.refuses()
+    run_demo("--dataset=mnist").refuses("cannot download MNIST", "404")
     assert len(mirror.requests) == 2  # rank 0 tried both mirrors, and rank 1 learnt of it

@@ -3,6 +3,7 @@
 import os
 import random
 from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from compiling import NO_NEW_VARIABLES_WHILE_COMPILING, NO_PROBES
 from harness import TRAIN, edited_copy, records
-from training import NO_MIRRORS, SYNTHETIC, at_step, checkpoint
+from training import NO_MIRRORS, SYNTHETIC, at_step, checkpoint, seed_as_the_script_does, write_mnist
 
 import ddp_mnist
 
@@ -26,7 +27,7 @@ def plain_loop():
     torch.set_default_dtype(torch.float64)
     try:
         train_set, test_set = ddp_mnist.load_datasets(Namespace(dataset="synthetic"))
-        ddp_mnist.seed_everything(torch.device("cpu"), 0)
+        seed_as_the_script_does()
         model = ddp_mnist.build_model()
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, betas=(0.8, 0.95))
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / 2, (20 - done) / 18, 1))
@@ -80,7 +81,7 @@ def test_resuming_at_another_world_size_gives_the_same_weights(launch, tmp_path,
     dies = edited_copy(TRAIN, tmp_path, FLOAT64, at_step(9, 0, "os._exit(1)"))
     launch.ranks(hardware.up_to(2), dies, *args)[0].fails()
     launch.close()  # as a launcher would: under NCCL, the other rank may wait for minutes
-    assert "resume step=7" in launch.ranks(1, edited_copy(TRAIN, tmp_path, FLOAT64), *args)[0].succeeds().out
+    assert "resume step=7" in launch.ranks(1, dies, *args)[0].succeeds().out
     torch.testing.assert_close(checkpoint(tmp_path / "c")["model"], plain_loop.weights, rtol=0, atol=1e-10)
 
 
@@ -154,7 +155,7 @@ def test_compile_and_bf16_work_under_a_bare_torchrun(launch, tmp_path, hardware)
 @pytest.mark.slow
 @pytest.mark.skipif("MNIST_DIR" not in os.environ, reason="set MNIST_DIR to a folder that holds MNIST/raw")
 def test_default_settings_reach_99_percent_on_mnist(launch, hardware):
-    args = [hardware.flag, "--data-dir", os.path.abspath(os.environ["MNIST_DIR"])]
-    run = launch.torchrun(hardware.up_to(2), edited_copy(TRAIN, launch.folder, NO_MIRRORS), *args).succeeds()
+    write_mnist(launch.folder, real=Path(os.environ["MNIST_DIR"]))
+    run = launch.torchrun(hardware.up_to(2), edited_copy(TRAIN, launch.folder, NO_MIRRORS), hardware.flag).succeeds()
     assert (run.done["dataset"], run.done["steps"], run.done["test_samples"]) == ("mnist", "468", "10000")
     assert float(run.done["test_accuracy"]) >= 0.99

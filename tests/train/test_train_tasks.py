@@ -5,6 +5,7 @@ import math
 import os
 import random
 import subprocess
+import sys
 import time
 from argparse import Namespace
 from functools import partial
@@ -229,7 +230,7 @@ def test_sparse_gradients_resume_exactly():
     task = dict(
         data=[(torch.tensor([index % 9, index % 5]), index % 2) for index in range(48)],
         build_model=lambda: nn.Sequential(nn.EmbeddingBag(9, 4, sparse=True), nn.Linear(4, 2)),
-        build_optimizer=lambda model, _: torch.optim.SGD(model.parameters()),
+        build_optimizer=lambda model, args: torch.optim.SGD(model.parameters(), args.lr),
     )
     assert len({line["test_loss"] for line in train(to="whole", **task).lines}) == 3
     interrupt(6, **task)
@@ -248,10 +249,13 @@ def test_the_warm_up_runs_none_of_the_models_code():
 
 
 def test_cudnn_is_deterministic_unless_benchmark_is_on():
-    for benchmark in False, True:
-        setup = lambda on=benchmark: setattr(torch.backends.cudnn, "benchmark", on)  # noqa: E731
-        run = train(ranks=1, to=None, setup=setup, fit=lambda _: see("on", torch.backends.cudnn.deterministic))
-        assert run.seen["on"] == [not benchmark]
+    def fit(_):
+        see("on", sys.modules["torch.backends.cudnn"].deterministic)
+
+    def benchmark():
+        sys.modules["torch.backends.cudnn"].benchmark = True
+
+    assert [train(ranks=1, setup=setup, fit=fit).seen["on"] for setup in (None, benchmark)] == [[True], [False]]
 
 
 def test_the_default_metrics_are_right_for_a_label_per_pixel():
