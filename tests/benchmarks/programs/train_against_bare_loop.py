@@ -1,70 +1,92 @@
-"""The training loop against a bare, hand-tuned DDP loop. Run under torchrun: train_against_bare_loop.py DATA_DIR.
+"""The training loop against a bare, hand-tuned DDP loop and a tuned Accelerate. Run under torchrun, with MNIST in data/.
 
-Whole runs differ by more than the two loops do, so this takes many short turns in the same processes.
+Whole runs differ by more than the loops do, so this takes many short turns in the same processes.
 """
 
-import os
-import sys
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 import ddp_mnist
-from ddp_mnist import Job
+from ddp_mnist import Digits, Run, build_model, build_optimizer, collate, load_datasets, lr_factor
 
-TURNS, STEPS = 24, 50
-
-
-def ours(model: nn.Module, digits: Dataset, job: Job, device: torch.device, args: Namespace) -> float:
-    return ddp_mnist.train(model, digits, job, device, args)[1]
+TURNS, STEPS = 40, 50
+digits: Any = None
 
 
-def bare(model: nn.Module, digits: Dataset, job: Job, device: torch.device, args: Namespace) -> float:
+def load_some(args: Namespace) -> tuple[Digits, list]:
+    global digits
+    mnist, size = load_datasets(args)[0], STEPS * args.batch_size
+    digits = Digits("mnist", mnist.images[:size, 0].numpy(), mnist.labels[:size].numpy())
+    return digits, []
+
+
+def ours(run: Run) -> Callable[[int], None]:
+    optimizer = build_optimizer(run.model, run.args)
+    ddp = DistributedDataParallel(run.model_with_loss, gradient_as_bucket_view=True)
+
+    def turn(epoch: int) -> None:
+        for step in run.steps(epoch):
+            run.backward(ddp)
+            optimizer.param_groups[0]["lr"] = run.args.lr * lr_factor(step, run.total)
+            optimizer.step()
+
+    return turn
+
+
+def peer(run: Run, accelerated: bool = False) -> Callable[[int], None]:
     """Our model, data set and optimizer, with no seeding, counting, checks or schedule."""
-    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = ddp_mnist.build_optimizer(model, args)
-    options = {"sampler": DistributedSampler(digits), "collate_fn": ddp_mnist.collate}
-    loader = DataLoader(digits, args.batch_size // job.world_size, pin_memory=device.type == "cuda", **options)
-    ddp(next(iter(loader)).inputs.to(device)).sum().backward()  # ours leaves its warm-up out of the time too
-    began = time.monotonic()
-    for inputs, labels in loader:
-        optimizer.zero_grad()
-        logits = ddp(inputs.to(device, non_blocking=True))
-        loss = F.cross_entropy(logits, labels.to(device, non_blocking=True), label_smoothing=0.2)
-        loss.backward()
-        optimizer.step()
-    loss.item()
-    return STEPS * args.batch_size / (time.monotonic() - began)
+    model = build_model().to(run.device)
+    optimizer, backward = build_optimizer(model, run.args), torch.Tensor.backward
+    order = {"shuffle": True} if accelerated else {"sampler": DistributedSampler(digits)}
+    size, pin = run.args.batch_size // run.job.world_size, run.device.type == "cuda"
+    loader = DataLoader(digits, size, collate_fn=collate, pin_memory=pin, **order)
+    if accelerated:
+        options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+        accelerator = Accelerator(cpu=run.device.type == "cpu", kwargs_handlers=[options])
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        backward = accelerator.backward
+    else:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    assert len(loader) == STEPS and isinstance(model, DistributedDataParallel)
+
+    def turn(_: int) -> None:
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            logits = model(inputs.to(run.device, non_blocking=True))
+            backward(loss := F.cross_entropy(logits, labels.to(run.device, non_blocking=True), label_smoothing=0.2))
+            optimizer.step()
+        loss.item()
+
+    return turn
 
 
-LOOPS = {"ours": ours, "bare": bare, "bare_again": bare}
-
-
-def main(data_dir: str) -> None:
-    sys.argv[1:] = ["--dataset=mnist", f"--data-dir={data_dir}", "--lr=0.003"]
-    args, job = ddp_mnist.parse_args(), ddp_mnist.find_job()
-    device = ddp_mnist._prepare_device(job, args)
-    ddp_mnist.connect(job, "env://", device, args.timeout)
-    mnist, size = ddp_mnist.load_datasets(args)[0], STEPS * args.batch_size
-    digits = ddp_mnist.Digits("mnist", mnist.images[:size, 0].numpy(), mnist.labels[:size].numpy())
-    names, speeds = list(LOOPS), {name: [] for name in LOOPS}
-    for turn in range(TURNS):
-        first = turn % len(names)
+def fit(run: Run) -> None:
+    loops = {"ours": ours(run), "bare": peer(run), "bare_again": peer(run), "accelerate": peer(run, accelerated=True)}
+    names, seconds = list(loops), {name: [] for name in loops}
+    for epoch in run.epochs():
+        first = epoch % len(names)
         for name in names[first:] + names[:first]:
-            speeds[name].append(LOOPS[name](ddp_mnist.build_model().to(device), digits, job, device, args))
-    ratios = {name: median((torch.tensor(speeds[name]) / torch.tensor(speeds["bare"])).tolist()) for name in names}
-    if job.rank == 0:
-        ddp_mnist.emit("done", **ratios)
-    dist.barrier()
-    os._exit(0)
+            began = time.monotonic()
+            loops[name](epoch)
+            seconds[name].append(time.monotonic() - began)
+
+    def speed(name: str, against: str) -> float:
+        return median(theirs / own for own, theirs in zip(seconds[name], seconds[against], strict=True))
+
+    if run.job.rank == 0:
+        ratios = {"bare": speed("ours", "bare"), "accelerate": speed("ours", "accelerate")}
+        ddp_mnist.emit("ratios", **ratios, noise=speed("bare_again", "bare"))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    ddp_mnist.FLAGS.set_defaults(dataset="mnist", epochs=TURNS, lr=0.003)
+    ddp_mnist.main(load_datasets=load_some, fit=fit)

@@ -1,4 +1,4 @@
-"""The set-ups that ddp_mnist.py is measured against. Run under torchrun: train_peers.py NAME DATA_DIR [tuned]."""
+"""The set-ups that ddp_mnist.py is measured against. Under torchrun: train_peers.py NAME DATA_DIR [tensors|tuned]."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchvision import datasets, transforms
 
 import ddp_mnist
@@ -27,7 +27,7 @@ ticks: list[float] = []
 
 
 def tick() -> None:
-    """Like ddp_mnist.py, leave the first step out of the time."""
+    """Leave the first step, in which DDP sets itself up, out of the time."""
     if DEVICE.type == "cuda" and len(ticks) in (0, STEPS - 1):
         torch.cuda.synchronize()
     ticks.append(time.monotonic())
@@ -47,7 +47,10 @@ def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
 
 def make_loader(sharded: bool = False) -> DataLoader:
     if TUNED:
-        dataset = ddp_mnist.load_datasets(Namespace(dataset="mnist", data_dir=DATA_DIR, timeout=1))[0]
+        dataset = ddp_mnist.load_datasets(Namespace(dataset="mnist", data_dir=DATA_DIR, timeout=30))[0]
+    elif sys.argv[3:] == ["tensors"]:
+        mnist = datasets.MNIST(DATA_DIR)
+        dataset = TensorDataset((mnist.data[:, None] / 255 - 0.1307) / 0.3081, mnist.targets)
     else:
         per_sample = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.1307, 0.3081)])
         dataset = datasets.MNIST(DATA_DIR, transform=per_sample)
@@ -63,10 +66,10 @@ def loss_of(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels.to(DEVICE, non_blocking=True), label_smoothing=0.2)
 
 
-def loop(model: nn.Module, optimizer: Any, batches: Iterable[Any], backward: Any = Tensor.backward) -> None:
+def loop(model: nn.Module, optimizer: Any, batches: Iterable[Any]) -> None:
     for batch in batches:
         optimizer.zero_grad()
-        backward(loss_of(model, *batch))
+        loss_of(model, *batch).backward()
         optimizer.step()
         tick()
 
@@ -75,25 +78,6 @@ def tutorial() -> None:
     dist.init_process_group(BACKEND)
     model = DistributedDataParallel(make_model())
     loop(model, make_optimizer(model), make_loader(sharded=True))
-
-
-def limit() -> None:
-    """No loading and no communication, with both ranks running at once."""
-    model, batch = make_model(), [tensor.to(DEVICE) for tensor in next(iter(make_loader()))]
-    optimizer = make_optimizer(model)
-    dist.init_process_group("gloo")
-    dist.barrier()
-    loop(model, optimizer, [batch] * STEPS)
-    dist.barrier()
-
-
-def accelerate() -> None:
-    from accelerate import Accelerator, DistributedDataParallelKwargs
-
-    handlers = [DistributedDataParallelKwargs(gradient_as_bucket_view=TUNED)]
-    accelerator, model = Accelerator(cpu=DEVICE.type == "cpu", kwargs_handlers=handlers), make_model()
-    model, optimizer, loader = accelerator.prepare(model, make_optimizer(model), make_loader())
-    loop(model, optimizer, loader, accelerator.backward)
 
 
 def lightning() -> None:
@@ -124,7 +108,7 @@ if __name__ == "__main__":
         torch.cuda.set_device(DEVICE)
     elif TUNED:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    {"tutorial": tutorial, "limit": limit, "accelerate": accelerate, "lightning": lightning}[NAME]()
+    {"tutorial": tutorial, "lightning": lightning}[NAME]()
     assert len(ticks) == STEPS and dist.get_world_size() == WORLD_SIZE
     if RANK == 0:
         print(f"\ndone samples_per_s={(STEPS - 1) * BATCH / (ticks[-1] - ticks[0]):.0f}", flush=True)
