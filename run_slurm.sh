@@ -26,6 +26,10 @@ trap 'warned=1' USR1
 trap : TERM # on scancel and preemption, stay until the ranks have saved
 # A job that was submitted by another job's task inherits that task's variables.
 [[ -z $RANK ]] || unset MASTER_ADDR TORCHELASTIC_RUN_ID TORCHELASTIC_USE_AGENT_STORE
+# They may bind it to CPUs that this job doesn't have, and srun would fail. Slurm's own binding comes with
+# its parts in further variables, which tells it from one that you ask for.
+[[ $SLURM_CPU_BIND != *,"$SLURM_CPU_BIND_TYPE$SLURM_CPU_BIND_LIST" ]] || unset SLURM_CPU_BIND
+unset "${!SLURM_CPU_BIND_@}"
 
 not_activated() { die "the environment failed to activate, so the job stops here."; }
 trap '((${#BASH_SOURCE[@]} > 1)) || not_activated' ERR # a sourced file may have harmless failures of its own

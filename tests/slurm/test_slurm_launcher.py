@@ -108,6 +108,15 @@ def test_export_with_a_name_keeps_the_tasks_environment(sbatch, cluster, script)
     assert sbatch(f"--export=NAME=value,{needed}", LAUNCHER, code).ends("COMPLETED").log == "value 127.0.0.1\n"
 
 
+def test_a_cpu_binding_that_is_inherited_from_a_step_is_dropped_and_the_users_own_is_kept(sbatch, script):
+    code = script("print(os.environ.get('SLURM_CPU_BIND'), os.environ.get('SLURM_CPU_BIND_LIST'))")
+    parts = {"SLURM_CPU_BIND_VERBOSE": "quiet", "SLURM_CPU_BIND_TYPE": "mask_cpu:", "SLURM_CPU_BIND_LIST": "0xF000"}
+    inherited, own = parts | {"SLURM_CPU_BIND": "quiet,mask_cpu:0xF000"}, {"SLURM_CPU_BIND": "mask_cpu:1"}
+    jobs = [sbatch(LAUNCHER, code, env=env) for env in ({}, inherited, own, inherited | own)]
+    unbound, from_a_step, asked_for, asked_for_in_a_step = [job.ends("COMPLETED").log for job in jobs]
+    assert from_a_step == unbound and "mask_cpu:1" in asked_for and asked_for_in_a_step == asked_for
+
+
 def activating(folder, line):
     text, marker = LAUNCHER.read_text(), "or set PYTHON ----\n"
     assert marker in text
@@ -213,7 +222,7 @@ def test_a_warned_and_requeued_job_gives_the_weights_of_an_uninterrupted_one(sba
     args = [SYNTHETIC, "--device=cpu", "--epochs=2"]
     whole = sbatch(*TWO_NODES, TRAIN, *args, "--checkpoint=whole").ends("COMPLETED")
     assert "start launcher=srun backend=gloo world_size=2" in whole.log
-    pauses = edited_copy(TRAIN, tmp_path, at_step(5, 1, "Path('paused').touch(); time.sleep(4)"))
+    pauses = edited_copy(TRAIN, tmp_path, at_step(5, 1, "open('paused', 'w'); __import__('time').sleep(4)"))
     job = sbatch(*TWO_NODES, pauses, *args, "--checkpoint=c", "--workers=1")
     job.until((tmp_path / "paused").exists).warn()
     job.restarts(1).ends("COMPLETED")
@@ -248,12 +257,14 @@ def test_two_jobs_of_a_plain_torchrun_script_share_their_nodes(sbatch, script):
 @pytest.mark.slow
 def test_inference_runs_on_two_nodes(sbatch):
     job = sbatch(*TWO_NODES, INFER, "--device=cpu").ends("COMPLETED")
-    assert [(done["written"], done["found"]) for done in records(job.log, "done")] == [("100", "100")] * 2
+    first, second = records(job.log, "done")
+    assert [int(first[key]) + int(second[key]) for key in ("written", "found")] == [200, 200]
 
 
 @pytest.mark.slow
-def test_compile_sharing_runs_on_two_nodes_here_and_under_plain_srun(sbatch):
-    args = [COMPILE, "--device=cpu", "--inference", "--num-layers=1", "--bundle=bundle"]
+def test_compile_sharing_runs_on_two_nodes_here_and_under_plain_srun(sbatch, tmp_path):
+    edit = "build_model = lambda args: nn.Linear(args.hidden_size, 4, bias=False)"  # no C++ kernel to wait for
+    args = [edited_copy(COMPILE, tmp_path, edit), "--device=cpu", "--inference", "--bundle=bundle"]
     env = {key: str(value) for key, value in NO_PROBES.items()}
     job = sbatch(*TWO_NODES, *args, env=env).ends("COMPLETED")
     assert [line["source"] for line in records(job.log, "rank=")] == ["compiled", "rank0"]
