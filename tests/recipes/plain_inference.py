@@ -29,16 +29,18 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import count, islice
+from functools import partial
+from itertools import count
 from multiprocessing import connection, get_context, parent_process
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, TextIO
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
 PATIENCE = 600  # seconds without a result, after which the workers show where they are
+CODE = ast.unparse(ast.parse(Path(__file__).read_bytes()))  # without its comments and layout
 
 
 def build_model(device: torch.device) -> Callable[[list], list]:
@@ -66,101 +68,75 @@ def parse_flags() -> argparse.Namespace:
 # ---- Batches through workers ---------------------------------------------------------------------
 
 
-class Failure(RuntimeError):
-    """The model raised an error."""
+class BatchError(RuntimeError):
+    def __init__(self, number: int, why: str) -> None:
+        super().__init__(f"batch {number}, counting from 0, failed: {why}")
+        self.number, self.why = number, why
 
 
-class Crash(Failure):
-    """The worker can't go on."""
-
-
-def predict(
-    build: Callable, batches: Iterable, nprocs: int | None = None, keep_going: bool = False
-) -> Iterator:
+def predict(build: Callable, batches: Iterable, nprocs: int | None = None) -> Iterator:
     """Yields model(batch) for each batch, in order, where model = build(device) in each worker.
 
     Workers import your file: define `build` at its top level, and call this under a __main__ guard.
     With predict(functools.partial(build, b=b), batches) they share your CPU tensor b, read-only.
-    Each batch has noise of its own. To repeat it, call torch.manual_seed first.
-    A batch that fails raises a Failure, or with `keep_going` has one for its result.
+    Noise never repeats, even in another run, unless the model seeds it for each batch.
     """
     nprocs = nprocs or torch.cuda.device_count() or 2
-    key = torch.randint(2**62, (), device="cpu").item()
-    tasks = ((number, pack((f"{key} {number}", batch))) for number, batch in enumerate(batches))
-    results: dict[int, Any] = {}  # those that came early. Uncapped, they would fill the memory
-    turn = 0
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # our idle threads would spin, and take the cores from the workers
-    workers: list[Worker] = []
+    spawn = get_context("spawn")  # a forked worker can't use CUDA
+    workers: dict[Any, Any] = {}  # each has its own pipe: a shared one hangs if a writer dies
     try:
-        workers.extend(Worker(index, nprocs) for index in range(nprocs))
-        for worker in workers:
-            worker.give(None, build)
+        for index in range(nprocs):
+            pipe, theirs = spawn.Pipe()
+            worker = spawn.Process(target=work, args=(theirs, index, nprocs), daemon=True)
+            worker.start()
+            workers[pipe] = worker
+            theirs.close()  # or the pipe stays open when the worker dies
+        for pipe in workers:  # not in `args`, where a large `build` hangs if a worker can't start
+            pipe.send(build)
+        busy = dict.fromkeys(workers, -1)  # the number of each pipe's batch, or -1 while it builds
+        results: dict[int, Any] = {}  # those that came early. Uncapped, they would fill the memory
+        todo = enumerate(map(pack, batches))
+        turn = 0
         while True:
-            for worker in workers:
-                if not worker.is_busy and len(results) < 8 * nprocs and (task := next(tasks, None)):
-                    worker.give(*task)
+            for pipe in workers.keys() - busy.keys():
+                if len(results) <= 8 * nprocs and (task := next(todo, None)):
+                    busy[pipe], batch = task
+                    with suppress(OSError):  # `receive` reports a dead worker
+                        pipe.send_bytes(batch)
             if turn in results:
                 yield results.pop(turn)
                 turn += 1
-                continue
-            if not (busy := [worker for worker in workers if worker.is_busy]):
+            elif busy:
+                number, result = receive(workers, busy)
+                results[number] = result
+            else:
                 return
-            worker = wait_for_one(busy)
-            result = worker.take()
-            if isinstance(result, Failure) and worker.number is None:
-                raise Failure(f"the model could not be built: {result}")
-            if isinstance(result, Failure) and not keep_going:
-                raise Failure(f"batch {worker.number}, counting from 0, failed: {result}")
-            if worker.number is not None:
-                results[worker.number] = result
-            if isinstance(result, Crash):
-                worker.kill()
-                workers[worker.index] = Worker(worker.index, nprocs)
-                workers[worker.index].give(None, build)
     finally:
         torch.set_num_threads(threads)
-        for worker in workers:
+        for worker in workers.values():
             worker.kill()
+            worker.join()
 
 
-class Worker:
-    """A process with a pipe of its own, since a shared queue hangs if a writer dies."""
-
-    def __init__(self, index: int, nprocs: int) -> None:
-        spawn = get_context("spawn")  # a forked worker can't use CUDA
-        self.index = index
-        self.pipe, theirs = spawn.Pipe()
-        self.process: Any = spawn.Process(target=work, args=(theirs, index, nprocs), daemon=True)
-        self.process.start()
-        theirs.close()  # or the pipe stays open when the worker dies
-
-    def give(self, number: int | None, task: Any) -> None:
-        """First `build`, which has no number, and then batches."""
-        self.number, self.is_busy = number, True
-        with suppress(ConnectionError):  # `take` reports a dead worker
-            self.pipe.send(task)
-
-    def take(self) -> Any:
-        self.is_busy = False
-        try:
-            return self.pipe.recv()
-        except (EOFError, OSError):
-            self.kill()
-            hint = ", as after a write to a shared tensor" * (self.process.exitcode == -11)
-            return Crash(f"its worker has died with exit code {self.process.exitcode}{hint}.")
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.join()
-
-
-def wait_for_one(busy: list[Worker]) -> Worker:
-    while not (ready := connection.wait([worker.pipe for worker in busy], PATIENCE)):
+def receive(workers: dict[Any, Any], busy: dict[Any, int]) -> tuple[int, Any]:
+    """Waits until a worker is no longer busy. Returns its batch's number and result."""
+    while not (ready := connection.wait(busy, PATIENCE)):
         print(f"no result for {PATIENCE} s. Still waiting for these workers:", file=sys.stderr)
-        for worker in busy:
-            os.kill(worker.process.pid, signal.SIGURG)
-    return next(worker for worker in busy if worker.pipe in ready)
+        for pipe in busy:
+            os.kill(workers[pipe].pid, signal.SIGURG)
+    sender: Any = ready[0]
+    number = busy.pop(sender)
+    try:
+        failure, result = sender.recv()
+    except (EOFError, OSError):
+        failure = "its worker has died: killed, out of memory, or after a write to a shared tensor."
+    if failure and number < 0:
+        raise RuntimeError(f"the model could not be built: {failure}")
+    if failure:
+        raise BatchError(number, failure)
+    return number, result
 
 
 @torch.no_grad()  # a model that takes gradients can use `with torch.enable_grad()`
@@ -171,28 +147,22 @@ def work(pipe: Any, index: int, nprocs: int) -> None:
     faulthandler.register(signal.SIGURG)  # and so does this signal, which is harmless until now
     tqdm.set_lock(threading.RLock())  # or a bar's lock is reported as leaked once we are killed
     torch.set_num_threads(torch.get_num_threads() // nprocs or 1)  # a fair share of the cores
+    device = torch.device("cpu")
+    if gpus := torch.cuda.device_count():
+        device = torch.device("cuda", index % gpus)
+        torch.cuda.set_device(device)  # or a plain "cuda" means GPU 0 in every worker
     try:
-        device = torch.device("cpu")
-        if gpus := torch.cuda.device_count():
-            device = torch.device("cuda", index % gpus)
-            torch.cuda.set_device(device)  # or a plain "cuda" means GPU 0 in every worker
         build = pipe.recv()
         protect_shared_tensors()
         model = build(device)
-        generators = find_generators(model)
-        pipe.send(None)
+        reseed()
+        pipe.send((None, "built"))
         while True:
-            key, batch = pickle.loads(pipe.recv())
-            seed(key, generators)
-            try:
-                answer = pack(model(batch.to(device) if torch.is_tensor(batch) else batch))
-            except Exception:
-                if gpus:
-                    torch.cuda.synchronize()  # raises again if the error has left CUDA unusable
-                answer = pack(Failure(traceback.format_exc()))
-            pipe.send_bytes(answer)
-    except BaseException:
-        pipe.send(Crash(traceback.format_exc()))
+            batch = pickle.loads(pipe.recv_bytes())
+            result = model(batch.to(device) if torch.is_tensor(batch) else batch)
+            pipe.send_bytes(pack((None, result)))
+    except Exception:
+        pipe.send((traceback.format_exc(), None))
 
 
 def protect_shared_tensors() -> None:
@@ -204,34 +174,17 @@ def protect_shared_tensors() -> None:
             ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), size, mmap.PROT_READ)
 
 
-def seed(key: str, generators: list) -> None:
-    random.seed(key)
-    for generator in [np.random, torch.default_generator, *generators]:
-        number = random.getrandbits(32)
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(number).state
-        elif isinstance(generator, torch.Generator):
-            generator.manual_seed(number)
-        else:
-            generator.seed(number)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(random.getrandbits(32))
-
-
-def find_generators(model: Any) -> list:
-    """A model's own, such as one that a pipeline is given. Left alone, all workers draw alike."""
-    found, seen = [model], {id(model)}
-    for item in found:
-        if type(item) is dict and "__spec__" in item:  # a module's globals: search only yours
-            is_installed = "-packages" in str(item.get("__file__"))
-            if is_installed or item["__name__"].split(".")[0] in sys.stdlib_module_names:
-                continue
-        for part in gc.get_referents(item):
-            if type(part) not in (str, int, float) and id(part) not in seen:
-                seen.add(id(part))
-                found.append(part)
-    kinds = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
-    return [item for item in found if issubclass(type(item), kinds)]
+def reseed() -> None:
+    """Every generator in this process: a seed in your code gives all workers the same noise."""
+    torch.seed()
+    objects = gc.get_objects()  # all but the untracked ones, such as a torch.Generator
+    while objects:
+        for item in objects:
+            if type(item) in (random.Random, np.random.RandomState, torch.Generator):
+                item.seed()
+            elif type(item) is np.random.Generator:
+                item.bit_generator.state = type(item.bit_generator)().state
+        objects = [part for part in gc.get_referents(*objects) if not gc.is_tracked(part)]
 
 
 class Packer(pickle.Pickler):
@@ -252,187 +205,166 @@ def pack(value: Any) -> bytes:
 
 
 # ---- From one JSONL file to another --------------------------------------------------------------
+# A row goes by its line number in IN, and a line of OUT by the offset at which it starts.
 
 
-class Row(NamedTuple):
-    position: int  # among the rows
-    line: int  # of IN
-    text: str  # as json.dumps writes it
-
-
-def build_for_json(device: torch.device) -> Callable[[list[str]], list[str]]:
+def build_for_json(code: str, device: torch.device) -> Callable[[list[bytes]], list]:
+    """As `build_model`, from lines of IN to lines of OUT. A row that fails gets its traceback."""
+    if code != CODE:  # a worker that starts late reads this file anew
+        raise RuntimeError(f"{__file__} was edited during the run.")
     model = build_model(device)
 
-    def as_lines(texts: list[str]) -> list[str]:
-        results = model([json.loads(text) for text in texts])
-        outputs = [json.dumps(result, default=lambda array: array.tolist()) for result in results]
-        if len(outputs) != len(texts):
-            raise ValueError(f"the model gave {len(outputs)} results for {len(texts)} rows")
-        return [f'{{"input": {a}, "output": {b}}}\n' for a, b in zip(texts, outputs, strict=True)]
+    def as_line(text: bytes, result: Any) -> bytes:
+        pair = {"input": parse(text), "output": result}  # parsed anew: a model may change its rows
+        return json.dumps(pair, default=lambda array: array.tolist()).encode() + b"\n"
+
+    def as_lines(texts: list[bytes]) -> list:
+        try:
+            results = model([parse(text) for text in texts])
+            return [as_line(text, result) for text, result in zip(texts, results, strict=True)]
+        except Exception:
+            if device.type == "cuda":
+                torch.cuda.synchronize()  # raises again if the error has left CUDA unusable
+            if len(texts) == 1:
+                return [traceback.format_exc()]
+        return [as_lines([text])[0] for text in texts]
 
     return as_lines
 
 
-def attempt(rows: Iterator[Row], batch_size: int) -> Iterator[tuple[list[Row], Any]]:
-    """Yields batches with their lines. If one fails, each row comes alone, maybe with a Failure."""
-    fresh = iter(lambda: list(islice(rows, batch_size)), [])
-    waiting = deque(islice(fresh, 1))  # with nothing to do, we build no model
-    sent: deque[list[Row]] = deque()
+def parse(text: bytes) -> Any:
+    return json.loads(text.decode())
 
-    def feed() -> Iterator[list[str]]:
-        while batch := (waiting.popleft() if waiting else next(fresh, None)):
-            sent.append(batch)
-            yield [row.text for row in batch]
 
-    while waiting:
-        for result in predict(build_for_json, feed(), keep_going=True):
-            batch = sent.popleft()
-            if isinstance(result, Failure) and len(batch) > 1:
-                waiting.extend([row] for row in batch)
+def attempt(rows: dict[int, bytes], todo: list[int], size: int) -> Iterator[dict[int, Any]]:
+    """Yields each batch's outcomes by row. If one ends its worker, new ones try each row alone."""
+    waiting = deque(todo[first : first + size] for first in range(0, len(todo), size))
+    while batches := list(waiting):
+        texts = ([rows[row] for row in batch] for batch in batches)
+        try:
+            for outcomes in predict(partial(build_for_json, CODE), texts):
+                yield dict(zip(waiting.popleft(), outcomes, strict=True))
+        except BatchError as error:
+            batch = batches[error.number]
+            waiting.remove(batch)
+            if len(batch) > 1:
+                waiting.extendleft([row] for row in reversed(batch))
             else:
-                yield batch, result
+                yield {batch[0]: error}
 
 
-def index_lines(out: BinaryIO) -> dict[bytes, list[int]]:
-    """Where the lines of OUT start, by a digest of their input. A torn last line is cut off."""
-    starts: dict[bytes, list[int]] = {}
-    start, line = out.seek(0), b"\n"
+def fill(out: BinaryIO, rows: dict[int, bytes], starts: dict[int, int], batch_size: int) -> None:
+    """Appends a line for each row that is not in `starts`, and enters it there."""
+    todo = [row for row in rows if row not in starts]
+    kept, last_kept = len(starts), max(starts, default=0)
+    failed: list[int] = []
+    for outcomes in tqdm(attempt(rows, todo, batch_size), unit=" batches", disable=None):
+        for row, outcome in outcomes.items():
+            if isinstance(outcome, bytes):
+                starts[row] = out.tell()
+                out.write(outcome)
+                continue
+            why = getattr(outcome, "why", outcome).strip()
+            shown = why.splitlines()[-1] if failed else why  # one traceback is enough
+            tqdm.write(f"line {row} of IN failed: {shown}", sys.stderr)
+            failed.append(row)
+            # Rows before the last kept one have failed before, and must not hold up the others.
+            enough = 3 if isinstance(outcome, BatchError) else 100  # new workers take long
+            if len(starts) == kept and len(failed) >= enough and failed[-enough] > last_kept:
+                sys.exit(f"{why}\nstopped, since {len(failed)} rows failed and none worked.")
+        out.flush()
+
+
+def match(out: BinaryIO, rows: dict[int, bytes]) -> tuple[dict[int, int], list[int]]:
+    """Returns the line of each row that has one, and the lines that belong to no row."""
+    alike: dict[str, list[int]] = {}
+    for row, text in reversed(rows.items()):  # so that pop() gives the first
+        with suppress(ValueError):
+            alike.setdefault(json.dumps(parse(text)), []).append(row)
+    starts, strays = {}, []
+    start = out.seek(0)
     for line in out:
-        text = ""
         try:
             pair = json.loads(line)
-            if isinstance(pair, dict) and list(pair) == ["input", "output"]:
-                text = json.dumps(pair["input"])
-        except ValueError:
-            if not line.endswith(b"\n") and b'{"input": '.startswith(line[:10]):
-                out.truncate(start)
-                return starts
-        if start == 0 and not line.startswith(f'{{"input": {text}, "output": '.encode()):
-            sys.exit(f"{out.name} was not written by this program. Give another OUT.")
-        starts.setdefault(digest(text), []).append(start)
+            if list(pair) != ["input", "output"]:
+                sys.exit(f"{out.name} holds lines of another program. Give another OUT.")
+            starts[alike[json.dumps(pair["input"])].pop()] = start
+        except (ValueError, LookupError, TypeError):
+            strays.append(start)
         start += len(line)
-    if not line.endswith(b"\n"):
-        out.write(b"\n")
-    return starts
+    return starts, strays
 
 
-def digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode()).digest()[:16]
+def tidy(out: BinaryIO, starts: dict[int, int], strays: list[int]) -> None:
+    """Puts OUT into the order of IN, and its stray lines into a new file beside it."""
 
+    def copy(lines: list[int], path: str) -> None:
+        with open(path, "wb") as file:
+            shutil.copymode(out.name, path)
+            for start in lines:
+                out.seek(start)
+                file.write(out.readline())
+            file.flush()
+            os.fsync(file)
 
-def digest_task(args: argparse.Namespace) -> str:
-    """Of your own flags, and of this file without its comments, docstrings and layout."""
-    tree = ast.parse(Path(__file__).read_bytes())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value.value = ""
-    code = [line for line in ast.unparse(tree).splitlines() if line.strip(" \"'")]
-    harmless = "source", "target", "batch_size", "force"
-    flags = {name: value for name, value in vars(args).items() if name not in harmless}
-    return digest(repr((code, flags))).hex()
-
-
-def copy_lines(out: BinaryIO, starts: list[int], path: str) -> None:
-    with open(path, "wb") as file:
-        shutil.copymode(out.name, path)
-        for start in starts:
-            out.seek(start)
-            file.write(out.readline())
-        file.flush()
-        os.fsync(file)
-
-
-def tidy(out: BinaryIO, starts: list[int], stale: list[int]) -> None:
-    """Puts OUT into the order of IN. The lines that match no row move to a new file beside it."""
-    if stale:
+    if strays:
         aside = next(name for n in count(1) if not os.path.exists(name := f"{out.name}.old{n}"))
-        copy_lines(out, sorted(stale), aside)
-        print(f"{len(stale)} line(s) match no row of IN, and move to {aside}.", file=sys.stderr)
-    if stale or starts != sorted(starts):
-        copy_lines(out, starts, f"{out.name}.tmp")
+        copy(strays, aside)
+        print(f"{len(strays)} line(s) match no row of IN, and move to {aside}.", file=sys.stderr)
+    in_order = [starts[row] for row in sorted(starts)]
+    if strays or in_order != sorted(in_order):
+        copy(in_order, f"{out.name}.tmp")
         os.replace(f"{out.name}.tmp", out.name)
 
 
-def fill(source: BinaryIO, out: BinaryIO, old: dict[bytes, list[int]], batch_size: int) -> int:
-    """Appends a line for each row that has none among the `old`. Returns how many rows failed."""
-    starts: list[Any] = []  # for each row, where its line starts in OUT, or its Failure's class
-    old_lines = sum(map(len, old.values()))
-    kept = written = failed = 0
-    for same_input in old.values():
-        same_input.reverse()  # so that pop() gives the first
-
-    def to_do() -> Iterator[Row]:
-        nonlocal kept
-        for number, line in enumerate(source, 1):
-            if not line.removeprefix(b"\xef\xbb\xbf").strip():
-                continue
-            starts.append(None)
-            try:
-                text = json.dumps(json.loads(line.decode("utf-8-sig")))
-            except ValueError as error:
-                report(Row(len(starts) - 1, number, ""), Failure(f"not JSON in UTF-8 ({error})"))
-                continue
-            if same_input := old and old.get(digest(text)):
-                starts[-1] = same_input.pop()
-                kept += 1
-            else:
-                yield Row(len(starts) - 1, number, text)
-
-    def report(row: Row, failure: Failure) -> None:
-        nonlocal failed
-        why = str(failure).strip()
-        brief = why.splitlines()[-1] if failed else why  # one traceback is enough
-        tqdm.write(f"line {row.line} of {source.name} failed: {brief}", sys.stderr)
-        failed += 1
-        starts[row.position] = Failure
-        enough = 3 if isinstance(failure, Crash) else 100  # a crash costs a new worker
-        latest = starts[max(row.position + 1 - enough, 0) : row.position + 1]
-        if not written and row.position >= old_lines and latest == [Failure] * enough:
-            sys.exit(f"{why}\nstopped, since {enough} rows on end have failed and none has worked.")
-
-    torch.manual_seed(out.seek(0, os.SEEK_END))  # a resume must not draw the first run's noise
-    for batch, lines in tqdm(attempt(to_do(), batch_size), unit=" batches", disable=None):
-        if isinstance(lines, Failure):
-            report(batch[0], lines)
-            continue
-        for row, line in zip(batch, lines, strict=True):
-            starts[row.position] = out.tell()
-            out.write(line.encode())
-        out.flush()
-        written += len(batch)
-    stale = [start for same_input in old.values() for start in same_input]
-    tidy(out, [start for start in starts if start is not Failure], stale)
-    print("incomplete" if failed else "done", f"kept={kept} written={written} failed={failed}")
-    return failed
+def claim(path: Path) -> TextIO:
+    """Opens the file for OUT's digest, and keeps other jobs away until it is closed."""
+    record = open(f"{path}.digest", "a+")  # noqa: SIM115
+    try:
+        fcntl.lockf(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        sys.exit(f"another job is writing {path}. Give each job an OUT of its own.")
+    except OSError as error:
+        print(f"warning: can't lock {path}, so run only one job on it: {error}", file=sys.stderr)
+    record.seek(0)
+    return record
 
 
 def main() -> None:
     args = parse_flags()
-    task = digest_task(args)
-    target = args.target.resolve()
+    target = args.target.resolve()  # `tidy` would replace a link
     if args.batch_size < 1:
         sys.exit("--batch-size must be at least 1.")
     if not args.source.exists():
         sys.exit(f"there is no {args.source}.")
+    with open(args.source, "rb") as source:
+        lines = (line.removeprefix(b"\xef\xbb\xbf") for line in source)  # Windows adds a BOM
+        rows = {row: text for row, text in enumerate(lines, 1) if text.strip()}
+    harmless = "source", "target", "batch_size", "force"
+    flags = {name: value for name, value in vars(args).items() if name not in harmless}
+    digest = hashlib.sha256(repr((CODE, flags)).encode()).hexdigest()
+
     if target.exists() and target.samefile(args.source):
-        sys.exit(f"{args.target} is the input. Give another OUT.")
+        sys.exit(f"{target} is the input. Give another OUT.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{target}.digest", "a+") as record:
-        try:
-            fcntl.lockf(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            sys.exit(f"another job is writing {args.target}. Give each job an OUT of its own.")
-        except OSError as error:
-            print(f"warning: can't lock {args.target}, so run one job: {error}", file=sys.stderr)
-        with open(args.source, "rb") as source, open(target, "a+b") as out:
-            old = index_lines(out)
-            record.seek(0)
-            if old and record.read().split()[-1:] not in ([], [task]) and not args.force:
-                ways = "Give another OUT to start anew, or --force to keep its lines and go on."
-                sys.exit(f"the code or your flags have changed since {args.target} began. {ways}")
-            record.truncate(0)
-            print(task, file=record, flush=True)
-            sys.exit(1 if fill(source, out, old, args.batch_size) else 0)
+    with claim(target) as record, open(target, "a+b") as out:
+        old_digest = record.read().strip()
+        starts, strays = match(out, rows) if out.tell() else ({}, [])
+        if strays and not starts and not old_digest:
+            sys.exit(f"{target} holds no result for IN, so it may not be ours. Give another OUT.")
+        if (starts or strays) and old_digest not in ("", digest) and not args.force:
+            ways = "Give another OUT to start anew, or --force to keep its lines and go on."
+            sys.exit(f"the code or your flags have changed since {target} was begun. {ways}")
+        record.truncate(0)
+        print(digest, file=record, flush=True)
+        if out.tell() and os.pread(out.fileno(), 1, out.tell() - 1) != b"\n":
+            out.write(b"\n")  # after a line that a kill has torn
+        kept = len(starts)
+        fill(out, rows, starts, args.batch_size)
+        tidy(out, starts, strays)
+    failed = len(rows) - len(starts)
+    print("incomplete" if failed else "done", f"{kept=} written={len(starts) - kept} {failed=}")
+    sys.exit(1 if failed else 0)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import ctypes
 import fcntl
 import gc
 import hashlib
+import inspect
 import multiprocessing
 import os
 import random
@@ -27,6 +28,7 @@ import sys
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,7 @@ from tqdm import tqdm
 
 SEED = 0
 SAVE_EVERY = 100  # steps
+CODE = ast.unparse(ast.parse(Path(__file__).read_bytes()))  # without its comments and layout
 
 
 def build_model() -> nn.Module:
@@ -77,7 +80,7 @@ def train(train_set: Any, test_set: Any, device: torch.device, args: argparse.Na
     signal.signal(signal.SIGTERM, lambda number, _: sigterms.append(number))
 
     for epoch in range(epochs_done, args.epochs):
-        generators = find_generators(train_set)
+        generators = find_generators(train_set, model)
         seed("start", epoch, also=generators)
         # Change the data set here, but not its length. A resume runs these lines again.
         order = np.random.RandomState([SEED, epoch]).permutation(len(train_set))
@@ -149,42 +152,47 @@ def load(dataset: Any, batches: Any, epoch: int, workers: int) -> DataLoader:
         seed("batch", epoch, indices.tolist(), also=generators)  # alike in whichever worker
         return default_collate([dataset[index] for index in indices.tolist()])
 
+    def outlive_sigterm(_: int) -> None:
+        # Slurm and torchrun signal the workers too, and a dead one ends the job before it saves.
+        signal.signal(signal.SIGTERM, lambda *_: None)  # SIG_IGN would pass to programs they start
+
     return DataLoader(
         batches,
         batch_size=None,
         collate_fn=read,
         num_workers=workers,
-        # Slurm and torchrun signal the workers too, and a dead one ends the job before it saves.
-        worker_init_fn=lambda _: signal.signal(signal.SIGTERM, lambda *_: None),
+        worker_init_fn=outlive_sigterm,
         multiprocessing_context="fork" if workers else None,  # the others can't take `read` along
         pin_memory=torch.cuda.is_available(),
     )
 
 
 def seed(*key: object, also: Sequence = ()) -> None:
-    random.seed(repr((SEED, key)))
-    np.random.seed(random.getrandbits(32))
-    torch.default_generator.manual_seed(random.getrandbits(32))
-    if torch.cuda.is_initialized():  # which it is not in a loader worker
-        torch.cuda.manual_seed(torch.initial_seed())
-    for generator in also:
-        number = random.getrandbits(32)
+    for index, generator in enumerate(also):
+        number = random.Random(repr((SEED, key, index))).getrandbits(32)
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(number).state
         elif isinstance(generator, torch.Generator):
             generator.manual_seed(number)
         else:
             generator.seed(number)
+    random.seed(repr((SEED, key)))
+    np.random.seed(random.getrandbits(32))
+    torch.default_generator.manual_seed(random.getrandbits(32))
+    if torch.cuda.is_initialized():  # which it is not in a loader worker, so draw nothing here
+        torch.cuda.manual_seed(torch.initial_seed())
 
 
-def find_generators(dataset: Any) -> list:
-    """A data set's own, as in Albumentations. Left alone, they repeat in every worker and epoch."""
-    found, seen = [dataset], {id(dataset)}
+def find_generators(*owners: Any) -> list:
+    """Those that your objects and code hold. Left alone, they repeat in every worker and epoch."""
+    found = list(owners)
+    seen = set(map(id, found))
     for item in found:
-        if type(item) is dict and "__spec__" in item:  # a module's globals: search only yours
-            is_installed = "-packages" in str(item.get("__file__"))
-            if is_installed or item["__name__"].split(".")[0] in sys.stdlib_module_names:
-                continue
+        if issubclass(type(item), type | FunctionType | ModuleType):
+            module = inspect.getmodule(item) or sys
+            package = module.__name__.split(".")[0]
+            if package in sys.stdlib_module_names or "-packages" in repr(module):
+                continue  # a library's code, whose generators may make temporary names
         for part in gc.get_referents(item):
             if type(part) not in (str, int, float) and id(part) not in seen:
                 seen.add(id(part))
@@ -200,9 +208,8 @@ def save(state: dict[str, Any], path: Path, epoch: int, step: int) -> None:
     """Call it on every rank, with the epochs and steps done. Only rank 0's state is kept."""
 
     def write() -> None:
-        for name in not_finite(state):
-            if name not in state["settings"]["not_finite"]:
-                sys.exit(f"{name} has NaN or inf at step {step}, so {path} stays as it was.")
+        if ruined := sorted(not_finite(state) - state["settings"]["not_finite"]):
+            sys.exit(f"{ruined[0]} has NaN or inf at step {step}, so {path} stays as it was.")
         values = {k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in state.items()}
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(f"{path}.tmp", "wb") as file:  # or a kill leaves half a checkpoint
@@ -221,71 +228,69 @@ def resume(state: dict[str, Any], args: argparse.Namespace) -> tuple[int, int]:
     """Loads the checkpoint into `state`, if there is one. Returns the epochs and steps done."""
     path, anew = args.checkpoint, "Give another --checkpoint to start anew"
 
-    def read() -> dict[str, Any] | None:
+    def read() -> Any:
         if not path.exists():
             return None
         try:
-            with zipfile.ZipFile(path) as archive:
-                if part := archive.testzip():  # torch.load checks no checksum
-                    raise ValueError(f"{part} is damaged")
-            return torch.load(path, "cpu")
+            if part := zipfile.ZipFile(path).testzip():  # torch.load checks no checksum
+                raise ValueError(f"{part} is damaged")
+            saved = torch.load(path, "cpu")
+            old = saved.pop("settings")
         except Exception as error:
-            sys.exit(f"{path} can't be read: {error}. {anew}, or restore a copy.")
+            sys.exit(f"{path} is no whole checkpoint of this program ({error!r}). {anew}.")
+        if saved["step"] == 0:  # nothing is lost, so you can mend a bug in the first step
+            return None
+        new = state["settings"]
+        changed = [name for name in new if name in old and old[name] != new[name]]
+        what = "; ".join(f"{name}={old[name]}, not {new[name]}" for name in changed)
+        # The steps done would mean other samples, or loading would put the old value back.
+        fixed = "format", "batch_size", "samples", "lr"
+        if any(name in fixed or "." in name for name in changed):  # such as optimizer.class
+            sys.exit(f"{path} was made with {what}. {anew}: even --force can't apply that.")
+        if changed and not args.force:
+            sys.exit(f"{path} was made with {what}. {anew}, or --force to go on from its weights.")
+        print(f"resume step={saved['step']}", flush=True)
+        return saved
 
     if (saved := on_rank_0(read)) is None:  # the other nodes may not see rank 0's folder
         return 0, 0
-    if not {"settings", "epoch", "step"} <= saved.keys():
-        sys.exit(f"{path} is not this program's. {anew}.")
-    old, new = saved.pop("settings"), state["settings"]
-    changes = {k: f"{k}={old[k]}, not {new[k]}" for k in new if k in old and old[k] != new[k]}
-    for name, change in changes.items():
-        # The steps done would mean other samples, or loading would put the old value back.
-        if name in ("format", "batch_size", "samples", "lr") or "." in name:
-            sys.exit(f"{path} was made with {change}, which even --force can't change. {anew}.")
-    if changes and not args.force:
-        what = "; ".join(changes.values())
-        sys.exit(f"{path} was made with {what}. {anew}, or --force to go on from its weights.")
     for name, value in saved.items():
-        if not hasattr(state.get(name), "state_dict"):
-            state[name] = value
-            continue
-        try:
+        if hasattr(state.get(name), "state_dict"):
             state[name].load_state_dict(value)
-        except (RuntimeError, ValueError) as error:
-            sys.exit(f"{error}\nThe {name} in {path} doesn't fit yours. {anew}.")
-    if dist.get_rank() == 0:
-        print(f"resume step={saved['step']}", flush=True)
-    return saved["epoch"], saved["step"]
+        else:
+            state[name] = value
+    return state.pop("epoch"), state.pop("step")
 
 
 def describe(state: dict[str, Any], args: argparse.Namespace, samples: int) -> dict[str, Any]:
     """The settings, which all ranks must share, and a resume too."""
-    settings = {"format": 1, "code": CODE, "samples": samples, "not_finite": not_finite(state)}
+    code = hashlib.sha256(CODE.encode()).hexdigest()[:12]
+    settings = {"format": 1, "code": code, "samples": samples, "not_finite": not_finite(state)}
     for name, value in vars(args).items():
         if name not in ("data_dir", "workers", "checkpoint"):  # add your flags that may differ
             settings[name] = value if type(value) in (int, float) else str(value)
+    for name, value in state.items():
+        if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+            settings[f"{name}.class"] = type(value).__name__
+            settings |= {key: str(leaf) for key, leaf in leaves(name, value.state_dict())}
     everyones: list = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, settings)
     for rank, theirs in enumerate(everyones):
         if names := [name for name in theirs if theirs[name] != everyones[0].get(name)]:
             sys.exit(f"ranks 0 and {rank} differ in {names}. Give all one file, command and data.")
     del settings["epochs"], settings["force"]
-    for name, value in state.items():
-        if hasattr(value, "state_dict") and not isinstance(value, nn.Module):
-            built = leaves(name, value.state_dict() | {"class": type(value).__name__})
-            settings |= {key: str(leaf) for key, leaf in built if not torch.is_tensor(leaf)}
     return settings
 
 
-def not_finite(state: dict[str, Any]) -> list[str]:
+def not_finite(state: dict[str, Any]) -> set[str]:
     """The names of such tensors. Those that are so from the start, such as a mask, may stay so."""
-    return [
+    return {
         key
         for name, value in state.items()
         if hasattr(value, "state_dict")
         for key, leaf in leaves(name, value.state_dict())
         if torch.is_tensor(leaf) and not leaf.is_quantized and not leaf.to_dense().isfinite().all()
-    ]
+    }
 
 
 def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -294,19 +299,6 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from leaves(f"{name}.{key}", part)
     else:
         yield name, value
-
-
-def digest_code() -> str:
-    """Of this file, without its comments, docstrings and layout."""
-    tree = ast.parse(Path(__file__).read_bytes())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value.value = ""
-    lines = [line for line in ast.unparse(tree).splitlines() if line.strip(" \"'")]
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
-
-
-CODE = digest_code()  # now, since the file may be edited while the data loads
 
 
 def lock(path: Path) -> None:
@@ -347,7 +339,7 @@ class RepeatableDDP(nn.parallel.DistributedDataParallel):
 
 def on_rank_0(function: Callable[[], Any]) -> Any:
     """Every rank waits for its result, or exits with its message."""
-    outcome = [None, None]
+    outcome: list = [None, None]
     if dist.get_rank() == 0:
         try:
             outcome = [function(), None]
@@ -360,9 +352,8 @@ def on_rank_0(function: Callable[[], Any]) -> Any:
 
 def connect() -> torch.device:
     if "RANK" not in os.environ:  # plain python
-        counts = "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
         is_typed = os.isatty(0)  # the shell of `srun --pty` has srun's variables too
-        if any(int(os.environ.get(name, 1)) > 1 for name in counts) and not is_typed:
+        if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not is_typed:
             sys.exit("each task would train alone. Start this with run_slurm.sh or torchrun.")
         os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
@@ -390,7 +381,7 @@ def main() -> None:
 
     device = connect()
     on_rank_0(lambda: lock(args.checkpoint))
-    torch.backends.cudnn.deterministic = not torch.backends.cudnn.benchmark
+    torch.backends.cudnn.deterministic = True  # or it may sum in another order in each run
     # Rank 0, then one rank of each other node, then the rest: downloads that overlap get corrupted.
     rank, local_rank = dist.get_rank(), int(os.environ.get("LOCAL_RANK", 0))
     for my_turn in (rank == 0, rank > 0 and local_rank == 0, local_rank > 0):
