@@ -38,6 +38,7 @@ import pickle
 import random
 import re
 import signal
+import stat
 import sys
 import tempfile
 import threading
@@ -189,6 +190,10 @@ def run(
     force: bool = False,  # keep the outputs that are there, although the task has changed
 ) -> dict[str, float]:
     """Write out_dir/<name><suffix> for each (name, input or path). Raises Stop if any is missing.
+
+    A rerun redoes each input whose contents have changed. It stops if the task has: b, the seed,
+    or the weights, settings or code that the model, load, collate and encode can reach. It doesn't
+    see the files and environment variables that they read for themselves in a worker.
 
     Workers are new processes that import your file, so pass settings with functools.partial. Each
     call of the model, but not of load or collate, is seeded by `seed` and its inputs' names.
@@ -449,31 +454,34 @@ LOGS = ".inputs"  # the stamp of the input that each output was made from
 STALE = ".stale"  # outputs of inputs that have changed since
 
 
-def files_of(path: str) -> list[str]:
+def files_of(path: str) -> dict[str, os.stat_result]:
     """An input may be a folder. It may also be no file at all, but mean something to `load`."""
-    if os.path.isfile(path):
-        return [path]
-    if os.path.exists(path) and not os.path.isdir(path):
+    try:
+        status = os.stat(path)
+    except OSError:
+        return {}
+    if stat.S_ISDIR(status.st_mode):
+        return {str(file): file.stat() for file in sorted(Path(path).rglob("*")) if file.is_file()}
+    if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is a pipe or a device, and reading it might never end")
-    return sorted(str(file) for file in Path(path).rglob("*") if file.is_file())
+    return {path: status}
 
 
-def status_of(files: list[str]) -> str:
+def status_of(files: dict[str, os.stat_result]) -> str:
     """While it lasts, a file need not be read. Size and mtime alone would be fooled by `cp -p`."""
-    stats = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, files)]
-    return hashlib.sha256(repr(stats).encode()).hexdigest()[:16] if files else ""
+    facts = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in files.values()]
+    return digest({"": facts})[:16] if files else ""
 
 
 def stamp_of_file(path: str) -> tuple[str, str]:
     files = files_of(path)
-    status = status_of(files)
     contents = hashlib.sha256(b"" if files else os.fsencode(path))
-    for name in files:
-        contents.update(os.fsencode(name.removeprefix(path)))
+    for name, status in files.items():
+        contents.update(os.fsencode(os.path.relpath(name, path)) if name != path else b"")
         with open(name, "rb", buffering=0) as file:
-            while chunk := file.read(1 << 18):
-                contents.update(chunk)
-    return contents.hexdigest()[:32], status
+            for _ in range(0, status.st_size, 1 << 20):
+                contents.update(file.read(1 << 20))
+    return contents.hexdigest()[:32], status_of(files)
 
 
 @contextmanager
@@ -491,6 +499,7 @@ class Folder:
         self.path = path
         self.suffix = suffix
         self.manifest: dict[str, Any] = {}
+        self.made: set[str] = set()  # folders
         # Runs are numbered, since the clocks of two nodes could not say which log is the later.
         numbers = [int(log.name[:6]) for log in self.logs()]
         self.run_name = f"{max(numbers, default=0) + 1:06}-{uuid.uuid4().hex[:12]}"
@@ -564,8 +573,9 @@ class Folder:
     def write(self, path: str, data: bytes) -> None:
         """Whenever the process dies, `path` is whole or absent. fsync would cost too much here."""
         parent = os.path.dirname(path) or "."
-        if not os.path.isdir(parent):
+        if parent not in self.made:
             os.makedirs(parent, exist_ok=True)
+            self.made.add(parent)
         temporary = f"{parent}/.{self.run_name}-{os.getpid()}.tmp"
         try:
             with open(temporary, "wb") as file:
@@ -641,7 +651,7 @@ class Ledger:
             files = files_of(item.source)
             if old and old[1] and status_of(files) in (old[1], ""):  # it is untouched, or gone
                 return True
-            if not old and any(os.path.getmtime(file) > os.path.getmtime(output) for file in files):
+            if not old and any(s.st_mtime > os.path.getmtime(output) for s in files.values()):
                 return False
             item.stamp = stamp_of_file(item.source)
         if old and old[0] != item.stamp[0]:
@@ -688,9 +698,8 @@ class Ledger:
         }
         if not self.failures:
             return counts
-        message = (
-            f"{len(self.failures)} input(s) have no output: {first_few(sorted(self.failures))}"
-        )
+        names = sorted(self.failures)
+        message = f"{len(names)} input(s) have no output: {first_few(names)}"
         if job.world_size > 1:
             message += (
                 ". torchrun and run_slurm.sh now end the other copies. To finish their shares,"
@@ -762,10 +771,11 @@ def digests(
             hashes[label].update(seen[id(value)][0])
             continue
         own, parts = take_apart(value)
-        hashes[label].update(ascii((name, kind_of(type(value)), own)).encode())
-        if parts and type(value) is not tuple:  # equal tuples may or may not be one object
+        kind: type = type(value)
+        hashes[label].update(ascii((name, kind_of(kind), own)).encode())
+        if parts and kind is not tuple:  # equal tuples may or may not be one object
             seen[id(value)] = hashes[label].digest(), value
-        if reached is not None and type(value) not in SCALARS:
+        if reached is not None and kind not in SCALARS:
             reached.append(value)
         # To keep the manifest small, all that is deep, numerous or nameless shares one label.
         rest = label.removesuffix("[]") + "[]"
@@ -789,9 +799,10 @@ def digests_of_global(key: Global, reached: list) -> dict[str, str]:
         return os.path.normpath(value) if is_path else value  # as a worker's __file__ is
 
     try:
-        return digests(key[1], look_up(key), reached, in_any_process)
+        value = look_up(key)
     except (ImportError, KeyError):  # a worker lacks what was defined under `if __name__ == ...`
         return {}
+    return digests(key[1], value, reached, in_any_process)
 
 
 def take_apart(value: Any) -> tuple[Any, dict[str, Any]]:
@@ -853,7 +864,7 @@ def parts_of(value: Any) -> dict[str, Any]:
         return attributes
     if isinstance(reduced, str):
         return {"#": reduced}
-    _, args, state, entries, pairs = (*reduced, None, None, None)[:5]
+    _, args, state, entries, pairs = [*reduced, (), (), ()][:5]
     args = [arg for arg in args if arg is not type(value)]
     parts = state if type(state) is dict and attributes else {"#state": state}
     return parts | {"#": (args, list(entries or ()), dict(pairs or ()))}
@@ -960,7 +971,8 @@ def index_source(source: bytes) -> dict[str | tuple[int, str], str]:
             index[node.lineno, "<lambda>"] += ast.unparse(node)
         if isinstance(node, ast.FunctionDef):
             node.body = node.body[ast.get_docstring(node) is not None :]
-            index[(node.decorator_list or [node])[0].lineno, node.name] = ast.unparse(node)
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            index[first_line, node.name] = ast.unparse(node)
     return index
 
 
@@ -1130,8 +1142,13 @@ def plain_b(b: Any) -> Any:
 def pickled(value: Any) -> bytes:
     class Pickler(pickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
-            """A copy: a view would take all of its base along, and a CUDA tensor its GPU."""
-            return copy_to_cpu(part).__reduce_ex__(4) if torch.is_tensor(part) else NotImplemented
+            if not torch.is_tensor(part):
+                return NotImplemented
+            part = copy_to_cpu(part)  # a view would take all its base along, and CUDA its GPU
+            with suppress(TypeError, RuntimeError):  # much quicker, for what NumPy can hold
+                if type(part) is Tensor:
+                    return torch.from_numpy, (part.numpy(),)
+            return part.__reduce_ex__(4)
 
     file = io.BytesIO()
     Pickler(file).dump(value)
@@ -1332,6 +1349,8 @@ def worker(index: int, crew: Crew, parcel: str, b: str, turn: Any, queue: Any, p
         device = torch.device(f"cuda:{crew.gpus[index % len(crew.gpus)]}" if crew.gpus else "cpu")
         set_up_thread(device)
         share_cores(crew.job, crew.nprocs)
+        if not crew.gpus:
+            keep_to_own_cores(index, crew.nprocs)
         task, folder = unpack(parcel, device, turn)
         task = task._replace(b=moved(unwrap(b, device, mmap.MAP_SHARED), device))
         # Once glibc has freed a block this large, it keeps freed memory for reuse. Otherwise it
@@ -1451,6 +1470,16 @@ def share_cores(job: Job, processes: int) -> None:
         torch.set_num_threads(cores // processes or 1)
 
 
+def keep_to_own_cores(index: int, workers: int) -> None:
+    """Otherwise the threads that read and write interrupt other workers, which costs a tenth."""
+    if sys.platform == "linux" and "OMP_NUM_THREADS" not in os.environ:
+        cores = sorted(os.sched_getaffinity(0))
+        if 1 < workers <= len(cores):
+            with suppress(OSError):  # a sandbox may forbid it
+                os.sched_setaffinity(0, cores[index::workers])
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def warn(text: str) -> None:
     sys.stderr.write(f"warning: {text}\n")
 
@@ -1465,24 +1494,27 @@ def emit(*words: str, **fields: object) -> None:
 # ---- The command line, and a folder of inputs ----------------------------------------------------
 
 
-def find_inputs(folder: Path, passed: set[Path], left_out: Counter[str]) -> Iterator[Path]:
-    """The files to do, sorted. Follows links, except to the folders in `passed`."""
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            left_out["hidden"] += path.name not in (MANIFEST, LOGS)
-        elif path.is_dir():
-            if path.resolve() in passed:  # --out-dir, or a folder above that a link leads back to
+def find_inputs(folder: Path, passed: set[Path], left_out: Counter[str]) -> Iterator[str]:
+    """The names of the files to do, sorted. Follows links, except to the folders in `passed`."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        suffix = os.path.splitext(entry.name)[1].lower()
+        if entry.name.startswith("."):
+            left_out["hidden"] += entry.name not in (MANIFEST, LOGS, STALE)
+        elif entry.is_dir():
+            target = Path(entry).resolve()
+            if target in passed:  # --out-dir, or a folder above that a link leads back to
                 continue
-            if is_output_folder(path):
+            if is_output_folder(target):
                 left_out["output folder"] += 1
-            else:
-                yield from find_inputs(path, passed | {path.resolve()}, left_out)
-        elif path.suffix.lower() in SUFFIXES:
-            yield path
-        elif not path.exists():
+                continue
+            for name in find_inputs(Path(entry), passed | {target}, left_out):
+                yield os.path.join(entry.name, name)
+        elif suffix in SUFFIXES:
+            yield entry.name
+        elif not os.path.exists(entry):
             left_out["broken link"] += 1
         else:
-            left_out[path.suffix.lower() or "without a suffix"] += 1
+            left_out[suffix or "without a suffix"] += 1
 
 
 def is_output_folder(path: Path) -> bool:
@@ -1496,8 +1528,7 @@ def run_files(args: argparse.Namespace, **options: Any) -> dict[str, float]:
     left_out: Counter[str] = Counter()
     passed = {args.inputs.resolve(), args.out_dir.resolve()}
     try:
-        paths = find_inputs(args.inputs, passed, left_out) if len(passed) == 2 else ()
-        names = [os.path.relpath(path, args.inputs) for path in paths]
+        names = list(find_inputs(args.inputs, passed, left_out)) if len(passed) == 2 else []
     except OSError as error:
         raise Stop(f"cannot list --inputs ({error}).") from None
     if left_out.total() and job.rank == 0:

@@ -61,6 +61,7 @@ def test_values_reach_collate_untouched_and_a_model_may_return_strings(tmp_path,
     def inputs():
         yield "function", lambda: 0
         yield "view", torch.zeros(1000)[:2]
+        yield "bf16", torch.zeros(1000).bfloat16()[:1]
         buffer = []
         for index, value in enumerate(values):
             yield str(index), value
@@ -73,6 +74,7 @@ def test_values_reach_collate_untouched_and_a_model_may_return_strings(tmp_path,
         infer.run(inputs(), None, tmp_path, model=Describe(), **options)
     assert "cannot use function" in capsys.readouterr().err
     assert (tmp_path / "view").read_text() == "tensor([0., 0.]) 8"
+    assert (tmp_path / "bf16").read_text() == "tensor([0.], dtype=torch.bfloat16) 2"
     for index, value in enumerate(values):
         assert [(tmp_path / f"{kind}{index}").read_text() for kind in ("", "reused")] == [repr(value), f"[{index}]"]
 

@@ -94,6 +94,17 @@ def test_cores_are_divided_unless_the_user_has_chosen(monkeypatch, env, job, thr
     assert asked == threads
 
 
+@pytest.mark.parametrize(("workers", "cores"), [(1, []), (2, [[3, 7]]), (5, [])])
+def test_cpu_workers_keep_to_cores_of_their_own_if_there_are_enough(monkeypatch, workers, cores):
+    os.environ.pop("OMP_NUM_THREADS", None)
+    asked = []
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 3, 6, 7})
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, own: asked.append(own))
+    monkeypatch.setattr(os, "sched_setscheduler", lambda *_: None)
+    infer.keep_to_own_cores(workers - 1, workers)
+    assert asked == cores
+
+
 @pytest.mark.parametrize("flag", ["num-inputs", "batch-size", "nprocs", "timeout", "readers", "inputs", "shared"])
 def test_an_invalid_value_is_refused(python, flag):
     python(INFER, f"--{flag}=0", "--local_rank=0").refuses("error:", f"--{flag}")
