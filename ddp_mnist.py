@@ -326,6 +326,7 @@ class Run:
                     step.unread = iter(())  # lets the loader's workers go
                     if self._current is step:
                         step.left_with = self._checkpoint.fingerprints(self.model, self.state)
+                        self._seed("last lines", self.step)
                     raise
                 self._end_step(step)
         self._seed("last lines", self.step)
@@ -415,7 +416,7 @@ class Run:
         """One micro-batch on the device, alike on all ranks, as for a compile. No step loses it."""
         first = next(shards(len(self._train_set), range(1), self.job._replace(rank=0), self.args))
         work = _numbered(self.args.seed, _split(first, self.args)[:1])
-        with self._progress.paused():
+        with self._progress.aside(self.device):
             (batch,) = _load(self._train_set, work, self.args.workers)
         return _move(batch, self.device)
 
@@ -432,7 +433,7 @@ class Run:
         in_a_step = self._current is not None and not self._current.left_with
         if not in_a_step:
             self._end_left_step(going_to="a test")
-        with self._progress.paused(), _keeping_noise(self.device):
+        with self._progress.aside(self.device):
             self._seed("test", self.step)
             # A resume would not redo a test inside a step, so that one runs to its end.
             metrics = self._measure(model, dataset, keep, may_stop=not in_a_step)
@@ -514,7 +515,7 @@ class Run:
         self._end_left_step(going_to="the end")
         if self._checkpoint.break_in == self._epoch:  # it left the epochs too: a rerun trains on
             self._checkpoint.forget_break()
-        self._health.check_overflows(limit=min(self.step, 8))
+        self._health.check_overflows(self.step, limit=min(self.step, 8))
 
     def _save(self, step: int, epoch: int, after_break: bool = False) -> None:
         losses = self._losses
@@ -636,7 +637,9 @@ class _EmptyLoss(nn.Module):
             if weight in sparse:
                 weight = F.embedding(weight.new_zeros(1, dtype=torch.long), weight, sparse=True)
             if weight.requires_grad:
-                nothing.append(weight.unsqueeze(0)[:0].flatten().real.float())
+                # Through as_strided, the gradient gets the weight's layout, as DDP expects.
+                first = weight.as_strided([min(1, weight.numel())], [1])
+                nothing.append(first[:0].real.float())
         return torch.cat(nothing)
 
 
@@ -686,7 +689,7 @@ class _Health:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         # A mask or a running minimum may begin as infinite.
-        self.buffers = [name for name, x in _saved_buffers(model).items() if _is_finite(x)]
+        self.buffers = [name for name, x in _saved_buffers(model).items() if _are_finite([x])]
         self.trained_on: Any = 0  # the sum of the losses that an optimizer has used
         self.scaler: Any = None
         self.overflows = 0  # how many of the last steps it has skipped
@@ -700,7 +703,7 @@ class _Health:
         tensors = [weight for weight in self.model.parameters() if weight.requires_grad]
         tensors += [buffers[name] for name in self.buffers if name in buffers]
         trained_on, self.trained_on = self.trained_on, 0
-        return math.isfinite(trained_on) and all(map(_is_finite, tensors))
+        return _are_finite(tensors) and math.isfinite(trained_on)
 
     def check(self, step: int) -> None:
         trained = [x.detach().flatten() for x in _plain_weights(self.model) if x.requires_grad]
@@ -722,22 +725,22 @@ class _Health:
                 f"the ranks' weights differ at step {step}. After unfreezing, wrap in DDP again."
                 " If you add noise to the weights, draw the same on every rank."
             )
-        if self.scaler and step > self.scale_at:
+        self.check_overflows(step, limit=50)
+
+    def check_overflows(self, step: int, limit: int) -> None:
+        if self.scaler and step > self.scale_at:  # each step that it skips lowers its scale
             steps, scale = step - self.scale_at, self.scaler.get_scale()
             skipped_all = scale <= 1.01 * self.scale * self.scaler.get_backoff_factor() ** steps
             self.overflows = self.overflows + steps if skipped_all else 0
             self.scale, self.scale_at = scale, step
-            self.check_overflows(limit=50)
-
-    def check_overflows(self, limit: int) -> None:
         if self.overflows >= limit > 0:
             what = f"the last {self.overflows} steps all overflowed, and trained nothing"
             raise Stop(f"{what}. Scale the data down, lower init_scale, or use --bf16 for fp16.")
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    is_readable = tensor.layout == torch.strided and tensor.element_size() > 1
-    return not is_readable or bool(tensor.isfinite().all())
+def _are_finite(tensors: list[Tensor]) -> bool:
+    """Zero times infinity is NaN, and a sum of zeros can't overflow."""
+    return math.isfinite(sum((x.detach() * 0).sum().abs() for x in tensors if x.element_size() > 1))
 
 
 def _plain_weights(model: nn.Module) -> list[Tensor]:
@@ -807,9 +810,14 @@ class _Progress:
             self.seconds += time.monotonic() - began
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def aside(self, device: torch.device) -> Iterator[None]:
+        """For work that must neither count as a step's time nor change its noise."""
         began = time.monotonic()
-        yield
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
         if self.is_timing:
             self.seconds -= time.monotonic() - began
 
@@ -855,7 +863,7 @@ def _numbered(key: object, parts: list[list[int]]) -> list[tuple[Any, list[int]]
 def _load(dataset: Any, work: Iterable, workers: int, pin: bool = False, join: Any = None) -> Any:
     """A batch for each (key, indices). Its noise depends on the key, and not on who reads it."""
     reader = _Reader(dataset, join or collate, pin)
-    yield from DataLoader(
+    loader = DataLoader(
         reader,
         batch_size=None,
         sampler=work,
@@ -865,8 +873,14 @@ def _load(dataset: Any, work: Iterable, workers: int, pin: bool = False, join: A
         worker_init_fn=reader.start_worker,
         # Forked workers see the data set as it is now, and cope with lambdas in transforms.
         multiprocessing_context="fork" if workers else None,
-        generator=torch.Generator().manual_seed(dist.get_rank()),  # or it draws a step's noise
     )
+    # Without workers, a read uses this process's generators. So that this makes no difference,
+    # each goes on from a seed that it drew beforehand. Saving their states takes ten times as long.
+    seeds = _draw_seeds()
+    for batch in loader:
+        _set_seeds(*seeds)
+        yield batch
+        seeds = _draw_seeds()
 
 
 class _Reader(Dataset):
@@ -878,12 +892,11 @@ class _Reader(Dataset):
 
     def __getitem__(self, task: tuple[Any, list[int]]) -> Any:
         key, indices = task
-        with _keeping_noise():
-            _seed_noise(_seed_for(key))
-            for number, seed in enumerate(self.seeders):
-                seed(_seed_for(key, number))
-            read_all = getattr(self.dataset, "__getitems__", None)
-            batch = self.join(read_all(indices) if read_all else [self.dataset[i] for i in indices])
+        _seed_noise(_seed_for(key))
+        for number, seed in enumerate(self.seeders):
+            seed(_seed_for(key, number))
+        read_all = getattr(self.dataset, "__getitems__", None)
+        batch = self.join(read_all(indices) if read_all else [self.dataset[i] for i in indices])
         return _map(_pinnable, batch) if self.pin else batch
 
     def start_worker(self, _: int) -> None:
@@ -943,26 +956,19 @@ def _seed_for(*key: object) -> int:
 
 
 def _seed_noise(seed: int, device: torch.device | None = None) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed is too slow for every step
+    _set_seeds(seed, seed, seed)
     if device and device.type == "cuda":
         torch.cuda.manual_seed(seed)
 
 
-@contextmanager
-def _keeping_noise(device: torch.device | None = None) -> Iterator[None]:
-    """What the block draws doesn't change what is drawn after it."""
-    generators = [torch.default_generator]
-    if device and device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_states = [generator.get_state() for generator in generators]
-    yield
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
-    for generator, state in zip(generators, torch_states, strict=True):
-        generator.set_state(state)
+def _set_seeds(for_python: int, for_numpy: int, for_torch: int) -> None:
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+    torch.default_generator.manual_seed(for_torch)  # torch.manual_seed is too slow for every step
+
+
+def _draw_seeds() -> tuple[int, int, int]:
+    return random.getrandbits(32), np.random.randint(2**32), int(torch.randint(2**32, ()))
 
 
 def _move(batch: Any, device: torch.device) -> Any:
@@ -1118,6 +1124,8 @@ class _Checkpoint:
 
     def fingerprints(self, model: nn.Module, state: dict) -> tuple[str, str]:
         """Of the weights, and of all else that is saved."""
+        if not self.args.checkpoint:
+            return "", ""
         rest = [state, *(other.state_dict() for other in self.given.values())]
         sums = _map(lambda x: x.detach().to_dense().sum(), [_plain_weights(model), rest])
         return _digest(sums[0]), _digest(sums[1])

@@ -434,6 +434,7 @@ def test_epochs_that_break_shortens_resume_exactly(variant):
     def end(now):
         now.run.state["ends"] = now.seen["ends"] = [*now.run.state.get("ends", []), now.run.step]
         now.optimizer.param_groups[0]["weight_decay"] += 0.1
+        now.run.state["noise"] = now.seen["noise"] = now.run.state.get("noise", 0) + random.random()
 
     def held(now):
         now.bar = tqdm(now.run.steps(now.epoch), disable=True)
@@ -448,7 +449,7 @@ def test_epochs_that_break_shortens_resume_exactly(variant):
     whole = train(to="whole", **lines)
     for step in 3, 5, 6:
         interrupt(step, **lines)
-    assert train(**lines).seen == whole.seen == {"ends": [3, 6, 9]}
+    assert train(**lines).seen == whole.seen and whole.seen["ends"] == [3, 6, 9]
     assert train(**lines).done["steps"] == "9"
     assert_same_weights("c", "whole")
 

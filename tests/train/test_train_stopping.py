@@ -89,8 +89,9 @@ def digits_whose_reads(action, of="train"):
         reads = 0
 
         def __getitems__(self, indices):
-            self.reads += 1
-            {action}
+            if len(indices) > 8:  # and not the few samples that the ranks compare at the start
+                self.reads += 1
+                {action}
             return super().__getitems__(indices)
 
     def load_datasets(args):
