@@ -207,7 +207,7 @@ def keep(value: Any, undo: ExitStack, packages: set[str]) -> Iterable[object]:
     elif type(value) is np.ndarray and value.flags.writeable:
         undo.callback(np.copyto, value, value.copy())
     elif isinstance(value, torch.Generator | np.random.RandomState):
-        undo.callback(value.set_state, value.get_state())
+        undo.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
     elif isinstance(value, np.random.Generator):
         undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif type(value) is random.Random:
@@ -235,9 +235,10 @@ def is_part_of_the_model(value: object, packages: set[str]) -> bool:
     if isinstance(value, nn.Module | SimpleNamespace | argparse.Namespace):
         return not isinstance(value, DistributedDataParallel)  # half of its state is in C++
     package = package_of(value)
+    if package == "torch" or package in sys.stdlib_module_names:
+        return False
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    is_library = package in sys.stdlib_module_names or "-packages" in file
-    return package != "torch" and (package in packages or not is_library)
+    return package in packages or not re.search("(site|dist)-packages", file)
 
 
 def package_of(value: object) -> str:
@@ -610,7 +611,7 @@ def worker(launcher: str, url: str, args: argparse.Namespace) -> None:
     sys.modules["__mp_main__"] = sys.modules.pop("__mp_main__")
     with scratch_folder() as cache:  # so that no rank passes by finding another's files
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
-        tempfile.tempdir = cache  # precompiled headers go there
+        os.environ["TMPDIR"] = tempfile.tempdir = cache  # precompiled headers go there
         prepare_torch()  # before the group, whose threads these imports would keep alive
         gc.freeze()  # or Python spends up to a second at exit on collecting torch's modules
         backend = connect(url, device, timedelta(seconds=args.timeout))
