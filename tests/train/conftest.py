@@ -1,4 +1,4 @@
-import forked
+import fork_server
 import pytest
 
 
@@ -6,4 +6,4 @@ import pytest
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
-    forked.kill_all()
+    fork_server.kill_all()

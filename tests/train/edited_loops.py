@@ -10,7 +10,7 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-import forked
+import fork_server
 import numpy as np
 import torch
 from harness import free_port, records, wait_until
@@ -122,7 +122,7 @@ class Ranks:
         for rank, log in enumerate(self.logs):
             env = {key: str(value) for key, value in (job | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             mine = [str(flag).replace("{rank}", str(rank)) for flag in flags]
-            self.pids.append(forked.start(partial(be_a_rank, program, mine, log), log, env))
+            self.pids.append(fork_server.start(partial(be_a_rank, program, mine, log), log, env))
 
     def read(self, suffix):
         return [path.read_bytes() for log in self.logs if (path := Path(f"{log}.{suffix}")).exists()]
@@ -137,7 +137,7 @@ class Ranks:
 
     def wait(self):
         def ended(pid):
-            return [] if (code := forked.exit_code(pid)) is None else [code]
+            return [] if (code := fork_server.exit_code(pid)) is None else [code]
 
         self.codes = [wait_until(partial(ended, pid), 120, self.__repr__)[0] for pid in self.pids]
         self.by_rank = [pickle.loads(data) for data in self.read("seen")]
