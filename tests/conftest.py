@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from multiprocessing import forkserver
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +19,15 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [QUICK_IMPORTS, os.geten
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+FORK_SERVERS = defaultdict(forkserver.ForkServer)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    # Each folder's tests fork their processes from a server with other imports, but multiprocessing has only one.
+    forkserver._forkserver = server = FORK_SERVERS[item.path.parent]
+    for name in "ensure_running", "connect_to_new_process", "set_forkserver_preload":
+        setattr(forkserver, name, getattr(server, name))
     if (marker := item.get_closest_marker("gpu")) and "gpus" not in item.fixturenames:
         need_gpus(*marker.args)
 

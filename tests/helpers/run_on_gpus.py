@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-TESTS = Path(__file__).resolve().parent
+TESTS = Path(__file__).resolve().parents[1]
 # Right results come first, then recovery, then faults.
-FIRST = "cuda_paths train_results train_tasks infer_results infer_models compile_sharing recipes train_checkpoints"
+FIRST = ["*cuda*", "*_results", "*_tasks", "*_models", "*recipe*", "*_checkpoints", "*"]
 
 
 def run(*args: object) -> str:
@@ -27,8 +27,7 @@ def run(*args: object) -> str:
 def main() -> None:
     if not torch.cuda.device_count() or "PRETEND_GPUS" in os.environ:
         sys.exit("error: torch sees no real GPU here.")
-    files = [TESTS / f"test_{name}.py" for name in FIRST.split()]
-    files += sorted(set(TESTS.glob("test_*.py")) - set(files))
+    files = dict.fromkeys(path for name in FIRST for path in sorted(TESTS.glob(f"*/test_{name}.py")))
     tests = run("-m", "pytest", "-n0", "-v", "-m", "gpu", *files)  # one at a time, since they share the GPUs
     benchmarks = run(TESTS / "benchmarks/run.py")
     gpus = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"

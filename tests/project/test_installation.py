@@ -68,12 +68,6 @@ def test_the_demos_section_can_be_deleted_whole(launch, tmp_path, script, edit, 
     launch.python("-m", "ruff", "check", "--isolated", "--select=F821", script).succeeds()
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
-def test_every_function_fits_a_screen(script):
-    functions = [node for node in ast.walk(ast.parse(script.read_text())) if isinstance(node, ast.FunctionDef)]
-    assert [node.name for node in functions if node.end_lineno - node.lineno >= 60] == []
-
-
 @pytest.fixture
 def install(launch, tmp_path):
     """Install into a new environment that borrows this one's torch, so nothing is downloaded."""

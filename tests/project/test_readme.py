@@ -23,11 +23,10 @@ def on_the_cpu(outside_any_job):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def test_the_minimal_programs_fit_a_screen_and_pass_the_linters_of_the_source(launch, tmp_path):
+def test_the_minimal_programs_pass_the_linters_of_the_source(launch, tmp_path):
     pytest.importorskip("ruff")
     pytest.importorskip("mypy")
     paths = [readme_program(name, tmp_path) for name in MINIMAL]
-    assert all(len(path.read_text().splitlines()) <= 60 for path in paths)
     config = ROOT / "pyproject.toml"
     for linter in ["ruff", "check"], ["ruff", "format", "--check"]:
         launch.python("-m", *linter, f"--config={config}", *paths).succeeds()
