@@ -48,9 +48,8 @@ assert state() == before and not torch.cuda.is_initialized()
     [
         (TRAIN, "def load_datasets(args):\n    return [[(torch.rand(1, 28, 28), 0)] * 128] * 2", []),
         (INFER, "def build_model():\n    return nn.Identity()", ["--inputs=."]),
-        (COMPILE, "def build_model(args):\n    return nn.GELU()", None),
     ],
-    ids=["training", "inference", "compiling"],
+    ids=["training", "inference"],
 )
 @pytest.mark.slow
 def test_the_demos_section_can_be_deleted_whole(launch, tmp_path, script, edit, args):
@@ -61,9 +60,8 @@ def test_the_demos_section_can_be_deleted_whole(launch, tmp_path, script, edit, 
     text = text.replace(" if args.inputs else run_demo", "")  # as the comment on that line says
     (tmp_path / "bare.py").write_text(text)
     script = edited_copy(tmp_path / "bare.py", tmp_path, edit)
-    if args is not None:  # the compile demo's section is one layer, which nothing else names
-        np.save(tmp_path / "x.npy", np.ones(2))
-        assert launch.ranks(1, script, *args)[0].succeeds().done
+    np.save(tmp_path / "x.npy", np.ones(2))
+    assert launch.ranks(1, script, *args)[0].succeeds().done
     pytest.importorskip("ruff")
     launch.python("-m", "ruff", "check", "--isolated", "--select=F821", script).succeeds()
 

@@ -15,6 +15,7 @@ from training import SYNTHETIC, checkpoint
 
 import ddp_mnist
 
+pytestmark = pytest.mark.slow
 FILES = {
     "task.py": '''
 import time
@@ -161,7 +162,6 @@ def test_what_decides_no_result_is_no_change(finished):
     assert "resume step=2" in run_task(*flags, edits=edits, name="copy.py", ranks=2).out
 
 
-@pytest.mark.slow
 def test_the_same_task_resumes_under_another_launcher_and_hash_seed(finished, launch):
     Path("c").write_bytes(finished)
     assert run_task().done

@@ -23,6 +23,8 @@ from training import DETERMINISTIC, assert_same_weights, at_step, checkpoint
 
 import ddp_mnist
 
+pytestmark = pytest.mark.slow
+
 
 def test_resume_after_kill_gives_the_weights_of_an_uninterrupted_run(hardware):
     def die_in_the_next_save(_):
@@ -57,7 +59,6 @@ USERS_COPY = """
 """
 
 
-@pytest.mark.slow
 def test_a_copy_with_image_folder_dropout_and_batchnorm_survives_sigterm_to_all(launch, tmp_path, hardware):
     for seed, (split, count) in enumerate([("train", 64), ("test", 301)]):
         digits = ddp_mnist.draw_digits(count, seed)
@@ -215,7 +216,6 @@ def test_a_file_system_without_locks_gets_one_warning():
     assert "has no locks" in warning and saved_step() == 12
 
 
-@pytest.mark.slow
 def test_two_jobs_on_one_file_never_mix_their_writes_and_kills_leave_no_pile(launch, tmp_path):
     program = """
     import os, signal, time

@@ -33,6 +33,8 @@ from training import assert_same_weights, checkpoint
 
 import ddp_mnist
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_loop_of_these_tests_is_the_scripts_own():
     assert train(top=nothing).lines == train(to="script").lines

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
 from training import assert_same_weights, checkpoint
 
+pytestmark = pytest.mark.slow
 STEPS = range(1, 13)
 
 

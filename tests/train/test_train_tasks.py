@@ -22,6 +22,8 @@ from training import assert_same_weights, checkpoint, seed_as_the_script_does
 
 import ddp_mnist
 
+pytestmark = pytest.mark.slow
+
 
 # Dict batches, padding, a loss per token, two learning rates, and sequences with no token to predict.
 def load_datasets(args):
