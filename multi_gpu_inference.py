@@ -298,7 +298,7 @@ def read_one(task: Task, item: Item) -> Any:
     try:
         if isinstance(item.source, bytes):
             return pickle.loads(item.source)
-        item.stamp = stamp_of_file(item.source)  # first, so that a rerun sees any later change
+        item.stamp = "", status_of(files_of(item.source))  # first, so that any later change shows
         value = task.load(Path(item.source))
         if value is None:
             raise ValueError("load returned None")
@@ -412,8 +412,16 @@ def copy_output(output: Any, names: list[str]) -> Any:
 
 def write(task: Task, outputs: list[Group], folder: "Folder") -> None:
     """A fault that is an input's own, such as a name that is too long, fails only that input."""
-    # The stamps go first, so that no kill leaves an output with the stamp of an earlier input.
-    folder.log([item for items, _ in outputs for item in items])
+    done = [item for items, _ in outputs for item in items]
+    for item in done:
+        # Files are hashed here, where no device waits. One that has changed since it was loaded
+        # gets no digest, so a rerun redoes it.
+        with suppress(OSError, ValueError):
+            if isinstance(item.source, str):
+                contents = contents_of(item.source)
+                if status_of(files_of(item.source)) == item.stamp[1]:
+                    item.stamp = contents, item.stamp[1]
+    folder.log(done)  # first, so that no kill leaves an output with an earlier input's stamp
     for items, output in outputs:
         for row, item in enumerate(items):
             path = folder.output(item.name)
@@ -473,7 +481,7 @@ def status_of(files: dict[str, os.stat_result]) -> str:
     return digest({"": facts})[:16] if files else ""
 
 
-def stamp_of_file(path: str) -> tuple[str, str]:
+def contents_of(path: str) -> str:
     files = files_of(path)
     contents = hashlib.sha256(b"" if files else os.fsencode(path))
     for name, status in files.items():
@@ -481,7 +489,7 @@ def stamp_of_file(path: str) -> tuple[str, str]:
         with open(name, "rb", buffering=0) as file:
             for _ in range(0, status.st_size, 1 << 20):
                 contents.update(file.read(1 << 20))
-    return contents.hexdigest()[:32], status_of(files)
+    return contents.hexdigest()[:32]
 
 
 @contextmanager
@@ -653,7 +661,7 @@ class Ledger:
                 return True
             if not old and any(s.st_mtime > os.path.getmtime(output) for s in files.values()):
                 return False
-            item.stamp = stamp_of_file(item.source)
+            item.stamp = contents_of(item.source), status_of(files)
         if old and old[0] != item.stamp[0]:
             return False
         if old != item.stamp:
@@ -712,7 +720,7 @@ class Ledger:
 
 # Whatever has one of these names, in any case, tells how the work is done and not what comes out.
 NO_SETTINGS = {"batch_size", "nprocs", "readers", "device", "local_rank"}
-NO_SETTINGS |= {"deprecation_warnings", "dynamo_ctx"}  # notes that transformers and torch keep
+NO_SETTINGS |= {"deprecation_warnings", "dynamo_ctx", "_torchdynamo_wrapper_id"}  # libraries' notes
 SCALARS = {type(None), bool, int, float, complex, str, bytes}
 GENERATORS = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
 Global = tuple[str, str]  # a module's name, and a dotted name in that module

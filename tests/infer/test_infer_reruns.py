@@ -115,6 +115,20 @@ def test_a_file_is_known_by_its_contents_and_read_again_only_if_it_was_touched(o
     assert on_files("copy") == (0, 3)
 
 
+def read_and_edit(path):
+    value = read_number(path)
+    if value == 1:
+        path.write_text("22")
+    return value
+
+
+def test_a_file_that_changes_while_it_is_being_done_is_redone(go):
+    write_numbers("in", 1)
+    for expected in (1, 0), (1, 0), (0, 1):
+        assert done(go([("n0", "in/n0")], nn.Identity(), load=read_and_edit)) == expected
+    assert outputs() == {"n0": 22}
+
+
 def test_an_input_may_be_a_folder(on_files):
     Path("in/n0").mkdir(parents=True)
     for value, expected in (1, (1, 0)), (1, (0, 1)), (2, (1, 0)):
@@ -385,6 +399,17 @@ def test_a_value_that_differs_in_each_run_is_named(go):
     go(numbers(), Dated)
     with pytest.raises(infer.Stop, match=r"different model\.built_at\. "):
         go(numbers(), Dated)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [torch.compile, torch.jit.script])
+def test_a_compiled_model_is_known_by_what_it_was_made_from(wrap):
+    def record(slope):
+        model = wrap(nn.LeakyReLU(slope))
+        return infer.describe(infer.Task(model, None, None, None, None, 0), model)[0]
+
+    assert record(0.1) == record(0.1) != record(0.2)
 
 
 def test_a_folder_is_free_until_it_has_an_output(go):
