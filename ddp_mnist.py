@@ -562,7 +562,7 @@ class Run:
         modes = [(part, part.training) for _, part in model.named_modules(remove_duplicate=False)]
         model.eval()
 
-        found = []
+        found: list[tuple] = []
         batches = self._load(dataset, _numbered(f"test {self.step}", parts))
         with together():
             for first, batch in zip(mine, batches, strict=True):
@@ -633,6 +633,7 @@ class _EmptyLoss(nn.Module):
         tables = [x for x in self.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
         sparse = {table.weight for table in tables if table.sparse}  # DDP takes no dense gradient
         nothing = []
+        weight: Tensor
         for weight in self.parameters():
             if weight in sparse:
                 weight = F.embedding(weight.new_zeros(1, dtype=torch.long), weight, sparse=True)
@@ -700,15 +701,14 @@ class _Health:
 
     def is_finite(self) -> bool:
         buffers = _saved_buffers(self.model)
-        tensors = [weight for weight in self.model.parameters() if weight.requires_grad]
+        tensors: list[Tensor] = [x for x in self.model.parameters() if x.requires_grad]
         tensors += [buffers[name] for name in self.buffers if name in buffers]
         trained_on, self.trained_on = self.trained_on, 0
         return _are_finite(tensors) and math.isfinite(trained_on)
 
     def check(self, step: int) -> None:
         trained = [x.detach().flatten() for x in _plain_weights(self.model) if x.requires_grad]
-        some = [x[:: len(x) // 100 + 1].cpu() for x in trained]
-        some = [x.to(torch.promote_types(x.dtype, torch.float32)).numpy() for x in some]
+        some = [x[:: len(x) // 100 + 1].real.cpu().double().numpy() for x in trained]
         theirs = [some]
         dist.broadcast_object_list(theirs, device=torch.device("cpu"))
         # Unlike CPUs may round an optimizer's step differently, so allow for that.
@@ -1252,8 +1252,8 @@ def _agree_on_recipe(recipe: dict, datasets: tuple, args: argparse.Namespace) ->
     train_set, test_set = datasets
     with together():
         if args.batch_size > len(train_set):
-            size = f"the {len(train_set)} training samples"
-            raise Stop(f"--batch-size {args.batch_size} is more than {size}.")
+            samples = f"the {len(train_set)} training samples"
+            raise Stop(f"--batch-size {args.batch_size} is more than {samples}.")
     recipe = {"dataset": _name_of(train_set), "samples": len(train_set)} | recipe
     recipe |= {key: vars(args)[key] for key in ("seed", "batch_size", "epochs", "lr", "bf16")}
     first = next(shards(len(train_set), range(1), Job(), args))
@@ -1407,7 +1407,7 @@ def _your_files() -> dict[Path, str]:
             text = "\n".join(map(ast.unparse, _statements(file)))
             for module in re.findall(r"(?m)^ +(?:from|import) \.?(\w[\w.]*)", text):
                 path = module.replace(".", "/") + ".py"
-                names += [os.path.join(folder, path) for folder in [file.parent, *sys.path]]
+                names += [os.path.join(folder, path) for folder in [str(file.parent), *sys.path]]
     # A copy of the program under another name is compared with the original.
     program = Path(getattr(sys.modules["__main__"], "__file__", "")).resolve()
     return {file: "" if file == program else prefix for file, prefix in found.items()}
@@ -1426,7 +1426,7 @@ def _statements(file: Path) -> list[ast.stmt]:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
             del node.body[0]
-    body = []
+    body: list[ast.stmt] = []
     for node in tree.body:
         is_guard = isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
         body += node.body if is_guard else [node]  # type: ignore[attr-defined]
