@@ -16,9 +16,9 @@ The launcher, the number of ranks and --micro-batch-size change the result only 
 your task draws noise or couples a batch's samples: see compute_metrics. With --checkpoint, SIGTERM
 saves and stops, and the same command resumes. If your code or flags have changed, it stops to ask.
 
-Edit part 1, your task, and part 2, the loop. You need read no further. Or leave this file alone,
-and in one of your own call ddp_mnist.main(build_model=build_model, fit=fit), under
-`if __name__ == "__main__"`. The machinery is 3, Run; 4, data and noise; 5, checkpoints; and 6,
+Edit part 1, your task, and part 2, the loop. Or leave this file alone, and in one of your own call
+ddp_mnist.main(build_model=build_model, fit=fit), under `if __name__ == "__main__"`. Of the rest,
+you need only the docstrings of Run, in part 3. Part 4 is data and noise, 5 checkpoints, and 6
 launching. The demo's data comes last, and can be deleted.
 """
 
@@ -75,7 +75,8 @@ FLAGS = argparse.ArgumentParser(add_help=False)  # parse_args adds the script's 
 # ==== 1. Yours: the whole task, in plain single-device PyTorch ====================================
 
 # Your flags go here, and arrive in `args`. A resume must have the same values, except for flags
-# with type=Path. FLAGS.set_defaults also works for the script's flags.
+# with type=Path. Of a default that is computed, as from the time or the environment, only the code
+# is compared. FLAGS.set_defaults also works for the script's flags.
 # FLAGS.add_argument("--hidden-size", type=int, default=128)
 
 
@@ -180,7 +181,8 @@ def fit(run: "Run") -> None:
             # needs. To stop for good, make the same check after run.resume too.
 
         metrics = run.test(epoch)  # noqa: F841
-        # Keep a best model here, with run.save_weights and a score in run.state, or `break`.
+        # Keep a best model here, with run.save_weights(path) and a score in run.state, or `break`.
+        # For an EMA, give model=ema.module to both run.test and run.save_weights.
         # A resume may run these lines with no step before them, so use run.step and not `step`.
         # It also redoes the steps since the last save: a log that you append to gets them twice.
 
@@ -279,7 +281,7 @@ class Run:
                 self._epoch += 1
                 self._after_break = False
         finally:
-            self._progress.close()
+            self._progress.close(self.step)
             if self._current is None:
                 self._sigterm.release()
 
@@ -455,12 +457,12 @@ class Run:
             emit(epoch=epoch, step=self.step, **results)
         return metrics
 
-    def save_weights(self, path: Path | str) -> None:
+    def save_weights(self, path: Path | str, *, model: Any = None) -> None:
         """Call it on every rank. Rank 0 writes the plain state dict, whole or not at all."""
         with together():
             if self.job.rank == 0:
                 with _replacing(path) as file:
-                    torch.save(self.model.state_dict(), file)
+                    torch.save((self.model if model is None else model).state_dict(), file)
 
     def _end_step(self, step: "_Step") -> None:
         self._current = None
@@ -788,7 +790,8 @@ class _Progress:
             hide = job.rank > 0 or None  # None: show the bar only in a terminal
             self.bar = tqdm(total=total, initial=step, disable=hide, leave=False)
 
-    def close(self) -> None:
+    def close(self, step: int) -> None:
+        self.bar.update(step - self.bar.n)
         self.bar.close()
         faulthandler.cancel_dump_traceback_later()
 
@@ -889,6 +892,7 @@ class _Reader(Dataset):
         self.join = join
         self.pin = pin
         self.seeders = _find_generators([dataset, join], seen={})
+        self.has_read = False
 
     def __getitem__(self, task: tuple[Any, list[int]]) -> Any:
         key, indices = task
@@ -897,6 +901,12 @@ class _Reader(Dataset):
             seed(_seed_for(key, number))
         read_all = getattr(self.dataset, "__getitems__", None)
         batch = self.join(read_all(indices) if read_all else [self.dataset[i] for i in indices])
+        if not self.has_read:  # a data set may have made its generator only now
+            self.has_read = True
+            seeders = _find_generators([self.dataset, self.join], seen={})
+            if len(seeders) > len(self.seeders):
+                self.seeders = seeders
+                return self[task]
         return _map(_pinnable, batch) if self.pin else batch
 
     def start_worker(self, _: int) -> None:
@@ -1085,11 +1095,12 @@ class _Checkpoint:
         if any(_is_scheduler(self.given[name]) for name in loaded):  # it keeps its old settings
             fixed += r"|epochs|(initial_)?lr( of .*)?"
         if stuck := [text for key, text in changes.items() if re.fullmatch(fixed, key)]:
-            advice = f"Undo that, or start anew with another --checkpoint and --init-from {path}"
-            raise Stop(f"cannot resume from {path}, even with --force: {_few(stuck)}. {advice}.")
+            cause = _few([*stuck, *changes.values()])
+            advice = f"Give another --checkpoint, with --init-from {path} if its weights still fit"
+            raise Stop(f"cannot resume from {path}, even with --force: {cause}. {advice}.")
         if changes and not self.args.force:
             advice = "Give another --checkpoint to start anew, or --force to go on from this one"
-            raise Stop(f"cannot resume from {path}: {_few([*changes.values()])}. {advice}.")
+            raise Stop(f"cannot resume from {path}: {_few(changes.values())}. {advice}.")
 
     def save(self, model: nn.Module, state: dict, step: int, extras: dict) -> None:
         self.settled_at = step
@@ -1237,14 +1248,15 @@ def _differences(one: dict, other: dict, here: str, there: str) -> dict[str, str
         if key.endswith(" data"):
             places = one[key].keys() & other[key].keys()
             if not all(_are_close(one[key][place], other[key][place]) for place in places):
-                found[key] = f"different samples for one index in {key}"
+                found[key] = "different samples for one index"
         elif one[key] != other[key]:
             values = f"{key} is {one[key]} {here}, but {other[key]} {there}"
             found[key] = f"a change in {key}" if key.startswith("the ") else values
     return found
 
 
-def _few(phrases: list[str]) -> str:
+def _few(phrases: Iterable[str]) -> str:
+    phrases = list(dict.fromkeys(phrases))
     return "; ".join(phrases[:4]) + (f"; and {len(phrases) - 4} more" if phrases[4:] else "")
 
 
@@ -1269,7 +1281,7 @@ def _agree_on_recipe(recipe: dict, datasets: tuple, args: argparse.Namespace) ->
     for rank, theirs in enumerate(others, 1):
         if found := _differences(rank_0s, theirs, "on rank 0", f"on rank {rank}"):
             advice = "Give all the same code, flags and data, and sort a set or a folder's listing"
-            raise Stop(f"the ranks disagree: {_few([*found.values()])}. {advice}.")
+            raise Stop(f"the ranks disagree: {_few(found.values())}. {advice}.")
     return _without_numpy(recipe)
 
 
@@ -1386,9 +1398,11 @@ def _defined_by(statement: ast.stmt) -> Iterator[tuple[str, ast.AST]]:
                         yield f"--{name}'s default", keyword.value
         elif isinstance(statement, ast.FunctionDef | ast.ClassDef) or "FLAGS." in text:
             continue
-        elif isinstance(node, ast.ImportFrom):
-            for alias in node.names:
-                yield alias.asname or alias.name, ast.ImportFrom(node.module, [alias], node.level)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:  # each by itself, so that importing one more is no change
+                alone = copy.copy(node)
+                alone.names = [alias]
+                yield alias.asname or alias.name, alone
         elif isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name, statement
         elif isinstance(node, ast.Expr) or isinstance(getattr(node, "ctx", None), ast.Store):
@@ -1585,7 +1599,7 @@ def _train(job: Job, device: torch.device, args: argparse.Namespace) -> dict[str
         checkpoint = _Checkpoint(recipe, args, held)
         run = Run(model, datasets, job, device, args, checkpoint)
         held.callback(run._sigterm.release)
-        held.callback(run._progress.close)
+        held.callback(lambda: run._progress.close(run.step))
         fit(run)
         run._finish()
     speed = round(run._progress.steps * args.batch_size / run._progress.seconds)
@@ -1847,8 +1861,6 @@ def _choose_gloo_interface(master_by_rank: list[str], rank: int) -> None:
     """
     if "GLOO_SOCKET_IFNAME" in os.environ or sys.platform != "linux":
         return
-    import fcntl
-
     siocgifaddr, address_field = 0x8915, slice(20, 24)  # Linux's call for an interface's address
     views = [master_by_rank[rank], *master_by_rank]
     master = next((view for view in views if not view.startswith("127.")), "127.0.0.1")

@@ -127,6 +127,7 @@ def finished(tmp_path_factory):
         ({"relu as": "tanh as"}, "the code of layers.activate"),
         ({"(x) + 1": "(x) + 2"}, "the code of layers.Head"),
         ({"F.cross_entropy": "2 * F.cross_entropy"}, "the code of losses.loss"),
+        ({"torch.nn.functional as F": "torch.nn.functional as G, torch as F"}, "the code of losses.F"),
         ({'"] = 0.1': '"] = 0.2'}, "the code of CONFIG"),
         ({", compute_metrics=compute_metrics": ""}, "the code of main"),
         ({"default=1,": "default=2,"}, "--scale is 1 in the checkpoint, but 2 now"),

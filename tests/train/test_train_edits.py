@@ -413,6 +413,11 @@ def test_save_weights_writes_the_plain_state_dict():
     assert [path.name for path in Path("new folder").iterdir()] == ["weights"]
 
 
+def test_save_weights_takes_another_model_as_a_test_does():
+    train(ranks=2, epoch_end=lambda now: now.run.save_weights("weights", model=nn.Linear(1, 1)))
+    assert list(checkpoint("weights")) == ["weight", "bias"]
+
+
 def test_a_sampler_of_ones_own_goes_through_shards_and_resumes_exactly():
     def shards(size, steps, job, args):
         for step in steps:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from argparse import Namespace
 from pathlib import Path
 
@@ -159,3 +160,13 @@ def test_default_settings_reach_99_percent_on_mnist(launch, hardware):
     run = launch.torchrun(hardware.up_to(2), edited_copy(TRAIN, launch.folder, NO_MIRRORS), hardware.flag).succeeds()
     assert (run.done["dataset"], run.done["steps"], run.done["test_samples"]) == ("mnist", "468", "10000")
     assert float(run.done["test_accuracy"]) >= 0.99
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_progress_bar_that_reaches_the_end(launch):
+    in_terminal = "import pty, sys; sys.exit(bool(pty.spawn([sys.executable, *sys.argv[1:]])))"
+    size = {"TQDM_NCOLS": 80, "TQDM_NROWS": 24}  # this terminal has none
+    env = size | {"TQDM_MININTERVAL": 0, "TQDM_MINITERS": 1}  # draw every update
+    out = launch.python("-c", in_terminal, TRAIN, SYNTHETIC, "--nprocs=1", env=env).succeeds().out
+    shown = [int(count) for count in re.findall(r"(\d+)/20 \[", out)]
+    assert shown == sorted(shown) and (shown[0], shown[-1]) == (0, 20)

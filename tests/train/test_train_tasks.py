@@ -381,19 +381,20 @@ MODULES_OWN = np.random.RandomState(0)
 def test_a_data_sets_own_generators_differ_by_rank_and_batch_and_resume():
     class Augmented(list):
         def __getitem__(self, index):
+            self.lazy = getattr(self, "lazy", None) or random.Random(0)
             draws = self.numpy.random(), self.deep.parts[0]["python"].random(), self.in_a_closure(), from_the_module()
-            return torch.tensor([*draws, torch.rand((), generator=self.deep.parts[1][0]), 0]), 0
+            return torch.tensor([*draws, torch.rand((), generator=self.deep.parts[1][0]), self.lazy.random()]), 0
 
     data, rng = Augmented(SAMPLES), np.random.default_rng(0)
     data.numpy, data.in_a_closure = np.random.default_rng(0), lambda: rng.random()
     data.deep = Namespace(parts=[{"python": random.Random(0)}, (torch.Generator(),)])
 
     def watch(now):
-        now.run.model.register_forward_pre_hook(lambda model, x: see(model.training, x[0][0, :5].tolist()))
+        now.run.model.register_forward_pre_hook(lambda model, x: see(model.training, x[0][0].tolist()))
 
     task = dict(ranks=2, data=torch.utils.data.Subset(data, range(48)), resumed=watch, test=nothing)
     whole = train(to="whole", **task).by_rank
-    assert len({draw for seen in whole for row in seen[True] for draw in row}) == 2 * 24 * 5
+    assert len({draw for seen in whole for row in seen[True] for draw in row}) == 2 * 24 * 6
     before, after = interrupt(6, "--workers=2", **task), train("--workers=1", **task)
     assert before.seen[True] + after.seen[True] == whole[0][True]
 
