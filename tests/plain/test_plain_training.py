@@ -159,9 +159,9 @@ def build_model(real=build_model):
     return model
 """
     script = copy(task=cache)
-    grow = "model.cache = torch.zeros(step + 1 + 50 * rank)"
+    grow = "model.cache = torch.full([step + 60 - 50 * rank], 1.0 * rank)"
     shift = "; optimizer.register_step_post_hook(lambda *_, m=model, r=rank: m[1].running_mean.add_(r).sum().item())"
-    one = train(script, ranks=2, IN_STEP=grow + shift, IN_TEST="assert len(model.cache) == end + 50 * rank").succeeds()
+    one = train(script, ranks=2, IN_STEP=grow + shift, IN_TEST="assert (model.cache == rank).all()").succeeds()
     assert records(one.out, "epoch=") == records(train(script, "--checkpoint=d", ranks=2).succeeds().out, "epoch=")
 
 

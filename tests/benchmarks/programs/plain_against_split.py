@@ -1,18 +1,15 @@
 """plain_inference.py's predict against a static split: plain_against_split.py ours|split even|uneven|small BATCHES.
 
-Both end with every result in the main process, in order.
+Both end with every result in the main process, in order. PYTHONPATH must hold plain_inference.py's folder.
 """
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 import torch
 import torch.multiprocessing as mp
-from torch import Tensor, nn
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "recipes"))
 from plain_inference import predict
+from torch import Tensor, nn
 
 WORKERS, WIDTH = 2, 256
 # The rows of a batch in each quarter of the job. Uneven ones are sorted, as texts by length often are.
@@ -38,7 +35,7 @@ def share(index: int, costs: str, count: int) -> None:
 
 
 def main(kind: str, costs: str, count: int) -> None:
-    if kind == "ours":
+    if kind != "split":
         results = list(predict(build, batches(costs, count, range(count)), WORKERS))
     else:
         mp.spawn(share, (costs, count), WORKERS)
