@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from forked import Job
+from forked_jobs import Job
 from harness import PLAIN_INFERENCE, ROOT, edited_copy, wait_until
 from recipes import plain_inference
 from recipes.plain_inference import predict

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from forked import Job
+from forked_jobs import Job
 from harness import PLAIN_TRAINING, ROOT, edited_copy, records, replaced, wait_until
 
 slow = pytest.mark.slow

@@ -13,7 +13,6 @@ import torch
 from harness import PATIENCE, clean_env, free_port, wait_until
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch", "torch._dynamo", "torchvision", "tqdm", "pytest"])
 
 
 def run_script(command, env, logs):
@@ -33,6 +32,7 @@ class Job:
     running = []  # noqa: RUF012
 
     def __init__(self, script, *flags, ranks=1, **variables):
+        FORKS.set_forkserver_preload(["torch", "torch._dynamo", "torchvision", "tqdm", "pytest"])
         self.logs = [Path(f".{uuid.uuid4().hex}.{stream}").resolve() for stream in ("out", "err")]
         for path in self.logs:
             path.touch()
