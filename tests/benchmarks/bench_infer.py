@@ -12,7 +12,7 @@ from measuring import ENV, GPUS, PROGRAMS, Results, Round, in_turn, on_one_clock
 from PIL import Image
 
 RELEASE = "8d8bfaa"
-OURS, RELEASED = "multi_gpu_inference.py", f"release {RELEASE}"
+OURS, RELEASED = "multi_gpu_inference.py", "the last release"
 
 
 def released(launch: Launcher) -> Path:

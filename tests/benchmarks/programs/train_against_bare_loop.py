@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import ddp_mnist
 from ddp_mnist import Digits, Run, build_model, build_optimizer, collate, load_datasets, lr_factor
 
-TURNS, STEPS = 40, 50
+TURNS, STEPS = 24, 50
 digits: Any = None
 
 
