@@ -54,8 +54,11 @@ def make_tables(results: Results) -> str:
         for name, theirs in results.items()
     ]
     in_turns = [
-        [name, *(spread(results[name][key], 2) for key in ("bare", "accelerate", "noise"))]
-        + [spread(results[name]["megabytes"])]
+        [
+            name,
+            *(spread(results[name][key], 2) for key in ("bare", "accelerate", "noise")),
+            spread(results[name]["megabytes"]),
+        ]
         for name in (OURS, RELEASED)
     ]
     accuracies = ", ".join(f"{value:.2%}" for value in ours["test_accuracy"])

@@ -1,6 +1,7 @@
-"""The training loop against a bare, hand-tuned DDP loop and a tuned Accelerate. Run under torchrun, with MNIST in data/.
+"""The training loop against a bare, hand-tuned DDP loop and a tuned Accelerate.
 
 Whole runs differ by more than the loops do, so this takes many short turns in the same processes.
+Run it under torchrun, with MNIST in data/.
 """
 
 import time
