@@ -356,6 +356,8 @@ def test_a_change_that_a_resume_would_undo_is_refused_by_name_even_with_force():
     train(script, "--force", SAMPLES="59").refuses("samples=58, not 59")
     train(copy({"args.lr)": "args.lr, weight_decay=0.5)"}), "--force").refuses("weight_decay=0.01, not 0.5")
     train(copy({"model.named_parameters()": "[*model.named_parameters()][::-1]"}), "--force").refuses("param_names")
+    wider = "[*model.parameters()][0].data = torch.ones(1, 1); ddp = "
+    train(copy({"ddp = ": wider}), "--force").refuses("model.0.weight.shape", "even --force")
     assert Path("c").read_bytes() == before
 
 

@@ -1,6 +1,6 @@
 """Train a small language model on the lines of text.txt, with padding and an exact loss per token.
 
-python language_model.py --batch-size 32 --micro-batch-size 8
+python language_model.py --batch-size 32 --micro-batch-size 8 --checkpoint run.pt
 """
 
 from argparse import Namespace

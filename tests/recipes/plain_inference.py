@@ -5,7 +5,7 @@ Put your model into `build_model`. For other inputs and outputs, call `predict` 
 
 A rerun does only the rows that have no line yet, such as those that failed. It stops if this file's
 code has changed, but it can't see into other files, such as the weights. Run one copy, on one
-machine: multi_gpu_inference.py spans nodes.
+machine: multi_gpu_inference.py spans nodes. Keep OUT.digest, which records the code, beside OUT.
 """
 
 import argparse

@@ -4,7 +4,8 @@
     torchrun --nproc_per_node=2 plain_training.py
     sbatch run_slurm.sh plain_training.py
 
-Your task goes into the first two functions, its loss into `train`, and its metric into `test`.
+Your task goes into the first two functions, its loss into `train`, and its metric into `test`. The
+flags are in `main`, at the bottom.
 
 Run the same command again to resume, or raise --epochs to train on. SIGTERM saves and stops, and a
 kill loses only the steps since the last save. A rerun stops if this file's code or a flag has
@@ -269,6 +270,8 @@ def describe(state: dict[str, Any], args: argparse.Namespace, samples: int) -> d
     for name, value in vars(args).items():
         if name not in ("data_dir", "workers", "checkpoint"):  # add your flags that may differ
             settings[name] = value if type(value) in (int, float) else str(value)
+    for name, weight in state["model"].named_parameters():
+        settings[f"model.{name}.shape"] = list(weight.shape)
     for name, value in state.items():
         if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
             settings[f"{name}.class"] = type(value).__name__
