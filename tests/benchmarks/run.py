@@ -58,7 +58,7 @@ def main() -> None:
     for name in [args.only] if args.only else BENCHMARKS:
         _, make_tables, rounds = BENCHMARKS[name]
         rounds = args.rounds or rounds
-        text = f"{make_tables(measure(name, rounds, mnist))}\n{rounds} rounds on {machine()}.\n"
+        text = f"{make_tables(measure(name, rounds, mnist))}\n{rounds} round{'s' * (rounds > 1)} on {machine()}.\n"
         print(text)
         before, _, after = (HERE / "README.md").read_text().split(marker := f"<!-- {name} -->\n")
         (HERE / "README.md").write_text(f"{before}{marker}{text}{marker}{after}")
