@@ -37,6 +37,7 @@ import os
 import pickle
 import random
 import re
+import shutil
 import signal
 import stat
 import sys
@@ -51,9 +52,11 @@ from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from inspect import signature
 from multiprocessing import connection
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, ModuleType
+from queue import SimpleQueue
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,9 +194,11 @@ def run(
 ) -> dict[str, float]:
     """Write out_dir/<name><suffix> for each (name, input or path). Raises Stop if any is missing.
 
-    A rerun redoes each input whose contents have changed. It stops if the task has: b, the seed,
-    or the weights, settings or code that the model, load, collate and encode can reach. It doesn't
-    see the files and environment variables that they read for themselves in a worker.
+    A rerun redoes each input whose contents have changed. A file may be moved, or deleted once it
+    is done: so if `load` takes a label from the path, put that into the name too. A rerun stops if
+    the task has changed: b, the seed, or the weights, settings or code that the model, load,
+    collate and encode can reach. It doesn't see the files and environment variables that they read
+    for themselves in a worker.
 
     Workers are new processes that import your file, so pass settings with functools.partial. Each
     call of the model, but not of load or collate, is seeded by `seed` and its inputs' names.
@@ -241,10 +246,11 @@ def work(
     """A worker's loop. While the model runs on a batch, threads read the next and save the last."""
     reader, writer = threads(1, device), threads(1, device)
     map_loads: Callable = threads(readers, device).map if readers > 1 else map
+    batches = iter(queue.get, [])  # it takes only one dismissal
     versions_of_b = [(tensor, tensor._version) for tensor in tensors_in(task.b)]  # no public name
 
     def read_next() -> tuple[list[Item], list[Group]]:
-        batch = pickle.loads(queue.get())
+        batch: list[Item] = next(batches, [])
         return batch, read(task, batch, device, map_loads)
 
     def compute(groups: list[Group]) -> Iterator[Group]:
@@ -259,14 +265,18 @@ def work(
         write(task, outputs, folder)
         report([replace(item, source="") for item in batch])
 
-    reading = reader.submit(read_next)
+    ahead, depth = [reader.submit(read_next)], 1
     writing = writer.submit(report, [])
     try:
-        while True:
-            batch, groups = reading.result()
+        for index in itertools.count():
+            # A second batch in hand evens out slow reads. But it takes memory, and work that
+            # another worker could do, so it is only for a model that has had to wait.
+            if index and not ahead[0].done():
+                depth = 2
+            batch, groups = ahead.pop(0).result()
             if not batch:
                 return writing.result()
-            reading = reader.submit(read_next)
+            ahead += [reader.submit(read_next) for _ in range(depth - len(ahead))]
             outputs = list(compute(groups))
             if any(tensor._version != version for tensor, version in versions_of_b):
                 raise Stop(WROTE_TO_B)
@@ -285,7 +295,8 @@ REORDERED = "collate reorders its list, so inputs go one by one. Keeping the ord
 
 def read(task: Task, batch: list[Item], device: torch.device, map_loads: Callable) -> list[Group]:
     alike: dict[str, Group] = {}  # by shape, since padding would change the outputs
-    for item, value in zip(batch, map_loads(partial(read_one, task), batch), strict=True):
+    loaded = list(map_loads(partial(read_one, task), batch))
+    for item, value in zip(batch, loaded, strict=True):
         if not item.failure:
             shape = "" if task.collate else repr(map_nest(lambda x: (x.shape, x.dtype), value))
             items, values = alike.setdefault(shape, ([], []))
@@ -298,7 +309,7 @@ def read_one(task: Task, item: Item) -> Any:
     try:
         if isinstance(item.source, bytes):
             return pickle.loads(item.source)
-        item.stamp = "", status_of(files_of(item.source))  # first, so that any later change shows
+        item.stamp = "", status_of(item.source)  # first, so that any later change shows
         value = task.load(Path(item.source))
         if value is None:
             raise ValueError("load returned None")
@@ -419,7 +430,7 @@ def write(task: Task, outputs: list[Group], folder: "Folder") -> None:
         with suppress(OSError, ValueError):
             if isinstance(item.source, str):
                 contents = contents_of(item.source)
-                if status_of(files_of(item.source)) == item.stamp[1]:
+                if status_of(item.source) == item.stamp[1]:
                     item.stamp = contents, item.stamp[1]
     folder.log(done)  # first, so that no kill leaves an output with an earlier input's stamp
     for items, output in outputs:
@@ -475,10 +486,11 @@ def files_of(path: str) -> dict[str, os.stat_result]:
     return {path: status}
 
 
-def status_of(files: dict[str, os.stat_result]) -> str:
-    """While it lasts, a file need not be read. Size and mtime alone would be fooled by `cp -p`."""
-    facts = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in files.values()]
-    return digest({"": facts})[:16] if files else ""
+def status_of(path: str) -> str:
+    """PATH:FACTS, or PATH: alone if there is no file. While it lasts, a file need not be read."""
+    # Size and mtime alone would be fooled by `cp -p`.
+    facts = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in files_of(path).values()]
+    return digest({"": path})[:8] + ":" + (digest({"": facts})[:16] if facts else "")
 
 
 def contents_of(path: str) -> str:
@@ -656,12 +668,15 @@ class Ledger:
     def is_current(self, item: Item, output: str) -> bool:
         old = self.stamps.pop(item.name + self.folder.suffix, None)  # the first releases kept none
         if isinstance(item.source, str):
-            files = files_of(item.source)
-            if old and old[1] and status_of(files) in (old[1], ""):  # it is untouched, or gone
+            status = status_of(item.source)
+            if old and old[1].startswith(status):  # it is untouched, or was deleted once done
                 return True
-            if not old and any(s.st_mtime > os.path.getmtime(output) for s in files.values()):
+            if old and old[1].partition(":")[2] and status.endswith(":"):
+                raise FileNotFoundError(f"{item.source} does not exist. The old output stays.")
+            times = [facts.st_mtime for facts in files_of(item.source).values()]
+            if not old and max(times, default=0) > os.path.getmtime(output):
                 return False
-            item.stamp = contents_of(item.source), status_of(files)
+            item.stamp = contents_of(item.source), status
         if old and old[0] != item.stamp[0]:
             return False
         if old != item.stamp:
@@ -718,12 +733,10 @@ class Ledger:
 
 # ==== 5. Noticing an edit: digests of the task's weights, settings and code =======================
 
-# Whatever has one of these names, in any case, tells how the work is done and not what comes out.
-NO_SETTINGS = {"batch_size", "nprocs", "readers", "device", "local_rank"}
-NO_SETTINGS |= {"deprecation_warnings", "dynamo_ctx", "_torchdynamo_wrapper_id"}  # libraries' notes
 SCALARS = {type(None), bool, int, float, complex, str, bytes}
 GENERATORS = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
-Global = tuple[str, str]  # a module's name, and a dotted name in that module
+PLAIN = dict | list | tuple | SimpleNamespace | argparse.Namespace
+Global = tuple[str, str]  # a module's name, and a dotted name in that module, perhaps with a ()
 
 
 def describe(task: Task, model: nn.Module) -> tuple[dict[str, Any], dict[Global, dict[str, str]]]:
@@ -736,15 +749,18 @@ def describe(task: Task, model: nn.Module) -> tuple[dict[str, Any], dict[Global,
     found = [
         digests(*root, reached, lambda x: None if id(x) in hashed else x) for root in roots.items()
     ]
-    globals_: dict[Global, dict[str, str]] = {}
-    assigned: set[Global] = set()
+    key = __name__, "torch_settings()"
+    globals_ = {key: digests_of_global(key, reached)}
+    followed = set()
     for value in reached:  # which grows, until every name has been followed
-        for key in globals_of(value, assigned):
-            if key not in globals_ and key[1].split(".")[-1].lower() not in NO_SETTINGS:
+        code = id(value) if isinstance(value, FunctionType | ModuleType | type) else type(value)
+        for key in () if code in followed else globals_of(value):
+            if key not in globals_:
                 globals_[key] = digests_of_global(key, reached)
-    # A global's assignment shows what its value may not: a generator's seed, or a dict's order.
-    found += [{name: source_of(file_of(module), name)} for module, name in globals_]
-    globals_ = {key: globals_[key] for key in globals_.keys() - assigned}
+        followed.add(code)
+    globals_ = {key: labels for key, labels in globals_.items() if labels}
+    modules = [name for name in list(sys.modules) if is_users_file(file_of(name))]
+    found += [origin_of(key, modules) for key in globals_]
 
     by_label = defaultdict(list)  # and not by module, so that a file may be renamed
     for labels in *found, *globals_.values():
@@ -755,11 +771,43 @@ def describe(task: Task, model: nn.Module) -> tuple[dict[str, Any], dict[Global,
     return manifest | {"task": record}, globals_
 
 
+def torch_settings() -> dict[str, Any]:
+    """Torch's own globals that decide the precision of the outputs."""
+    return {
+        "default_dtype": torch.get_default_dtype(),
+        "matmul_tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "cudnn_tf32": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore
+        "autocast": torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),
+    }
+
+
+def is_setting(name: str, value: Any) -> bool:
+    """A rerun may change how the work is done, and libraries change their notes to themselves."""
+    if name.lower() in ("batch_size", "nprocs", "readers", "device", "local_rank"):
+        is_scalar = isinstance(value, int | str | torch.device | None)
+        return not (is_scalar and re.fullmatch(r"None|-?\d+|auto|cpu|cuda(:\d+)?", str(value)))
+    notes = "deprecation_warnings", "dynamo_ctx", "_torchdynamo_wrapper_id", "_stop_words_id"
+    return name not in notes
+
+
+def origin_of(key: Global, modules: list[str]) -> dict[str, str]:
+    """What a global's digest leaves out: a dict's order as written, and a generator's seed."""
+    value, places = look_up(key), {key}
+    if isinstance(value, dict | list | GENERATORS):  # it may have been imported by name
+        for module in modules:
+            names = vars(sys.modules[module])
+            places |= {(module, name) for name in names if names[name] is value}
+    source = "".join(sorted({source_of(file_of(module), name) for module, name in places}))
+    is_unseeded = source.endswith(("default_rng()", "Random()", "RandomState()"))
+    state = digest_of(value) if isinstance(value, GENERATORS) and not is_unseeded else ""
+    return {key[1]: source + state}
+
+
 def differences(one: dict[str, str], other: dict[str, str]) -> list[str]:
     """A label that only one has is mostly the result of an edit, so those come last."""
     labels = {label for label, _ in one.items() ^ other.items()}
     ordered = sorted(labels, key=lambda label: (label not in one or label not in other, label))
-    return [label.removesuffix("[]") for label in ordered]
+    return list(dict.fromkeys(label.removesuffix("[]") for label in ordered))
 
 
 def digests(
@@ -771,9 +819,9 @@ def digests(
     """
     hashes: dict[str, Any] = defaultdict(hashlib.sha256)
     seen: dict[int, tuple[bytes, Any]] = {}  # it holds each object, so that no id is used again
-    todo = [(label, "", value)]
+    todo = [(label, "", value, False)]
     while todo:
-        label, name, value = todo.pop()
+        label, name, value, is_own = todo.pop()
         value = stand_in(value)
         if id(value) in seen:
             hashes[label].update(seen[id(value)][0])
@@ -785,13 +833,19 @@ def digests(
             seen[id(value)] = hashes[label].digest(), value
         if reached is not None and kind not in SCALARS:
             reached.append(value)
+        # A dict's order may decide a label. It counts where the user's own object holds the dict:
+        # a library's can differ in each run.
+        if is_own and kind is dict and len(parts) > 1:
+            hashes[f"order of {label}"].update(ascii(list(parts)).encode())
+        if not isinstance(value, PLAIN):
+            is_own = reached is not None and (kind is partial or is_all_users(kind))
         # To keep the manifest small, all that is deep, numerous or nameless shares one label.
         rest = label.removesuffix("[]") + "[]"
         has_room = label != rest and label.count(".") < 4 and len(parts) < 100
         for name, part in sorted(parts.items()):
-            if reached is None or name.lower() not in NO_SETTINGS:
+            if reached is None or is_setting(name, part):
                 is_named = has_room and not name.startswith("#")
-                todo.append((f"{label}.{name}" if is_named else rest, name, part))
+                todo.append((f"{label}.{name}" if is_named else rest, name, part, is_own))
     return {label: found.hexdigest() for label, found in hashes.items()}
 
 
@@ -810,7 +864,8 @@ def digests_of_global(key: Global, reached: list) -> dict[str, str]:
         value = look_up(key)
     except (ImportError, KeyError):  # a worker lacks what was defined under `if __name__ == ...`
         return {}
-    return digests(key[1], value, reached, in_any_process)
+    is_wanted = is_setting(key[1].split(".")[-1], value)
+    return digests(key[1], value, reached, in_any_process) if is_wanted else {}
 
 
 def take_apart(value: Any) -> tuple[Any, dict[str, Any]]:
@@ -826,6 +881,8 @@ def take_apart(value: Any) -> tuple[Any, dict[str, Any]]:
         return "", {key if type(key) is str else f"#{digest_of(key)}": value[key] for key in value}
     if isinstance(value, Tensor) and not value.is_meta:
         return digest({"": value.dequantize() if value.is_quantized else value}), {}
+    if isinstance(value, np.ndarray) and value.dtype.names:  # between the fields lies garbage
+        return value.dtype.names, {name: value[name] for name in value.dtype.names}
     if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
         data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
         return (value.dtype, value.shape, hashlib.sha256(data).digest()), {}
@@ -839,7 +896,8 @@ def take_apart(value: Any) -> tuple[Any, dict[str, Any]]:
             return code.co_name, parts
         source = source_of(code.co_filename, (code.co_firstlineno, code.co_name))
         compiled = None if source else (code.co_code, code.co_consts)  # it came from exec()
-        return source, parts | {"#": (value.__defaults__, value.__kwdefaults__, compiled)}
+        defaults = value.__defaults__, value.__kwdefaults__
+        return source, vars(value) | parts | {"#": (*defaults, compiled)}
     return "", parts_of(value)
 
 
@@ -850,7 +908,8 @@ def parts_of(value: Any) -> dict[str, Any]:
         if wrapper in attributes or hasattr(type(value), wrapper):
             return {"#": getattr(value, wrapper), "#self": getattr(value, "__self__", None)}
     if isinstance(value, partial):
-        return {"#": (value.func, value.args), **value.keywords}
+        args = {f"arg{index}": arg for index, arg in enumerate(value.args)}
+        return {"#": value.func, **args, **value.keywords}
     if isinstance(value, argparse.Namespace):
         return attributes | {"force": None, "timeout": None}
     if isinstance(value, nn.Module):
@@ -872,10 +931,10 @@ def parts_of(value: Any) -> dict[str, Any]:
         return attributes
     if isinstance(reduced, str):
         return {"#": reduced}
-    _, args, state, entries, pairs = [*reduced, (), (), ()][:5]
-    args = [arg for arg in args if arg is not type(value)]
+    _, given, state, entries, pairs = [*reduced, (), (), ()][:5]
+    given = [arg for arg in given if arg is not type(value)]
     parts = state if type(state) is dict and attributes else {"#state": state}
-    return parts | {"#": (args, list(entries or ()), dict(pairs or ()))}
+    return parts | {"#": (given, list(entries or ()), dict(pairs or ()))}
 
 
 @cache
@@ -893,6 +952,13 @@ def is_users(code: FunctionType | type | ModuleType) -> bool:
     return is_users_file(file_of(code.__module__ if isinstance(code, type) else code.__name__))
 
 
+@cache
+def is_all_users(kind: type) -> bool:
+    """It builds on no library but torch."""
+    libraries = {base.__module__.split(".")[0] for base in kind.__mro__ if not is_users(base)}
+    return is_users(kind) and libraries <= {"builtins", "abc", "torch"}
+
+
 def file_of(module: str) -> str:
     return getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
 
@@ -906,19 +972,13 @@ def is_users_file(file: str | None) -> bool:
     return file == __file__ or not (is_installed or is_standard)
 
 
-def globals_of(value: Any, assigned: set[Global]) -> Iterator[Global]:
+def globals_of(value: Any) -> Iterator[Global]:
     """What the user's function, module, class or instance can reach by name."""
     if isinstance(value, FunctionType) and is_users(value):
         module, steps = value.__globals__["__name__"], list(instructions(value.__code__))
         words = {step.argval for step in steps if step.opcode in dis.hasname}
-        for step, _, third in itertools.zip_longest(steps, steps[1:], steps[2:]):
-            is_read = step.opname == "LOAD_GLOBAL"
-            # X = ... or X[key] = ...: what the task assigns to is a cache, and no setting.
-            if step.opname == "STORE_GLOBAL" or (
-                is_read and third and third.opname == "STORE_SUBSCR"
-            ):
-                assigned.add((module, step.argval))
-            if is_read:
+        for step in steps:
+            if step.opname == "LOAD_GLOBAL":
                 yield from spelt_out(module, step.argval, words)
             if step.opname == "IMPORT_NAME":  # an import inside the function, perhaps relative
                 relative = f"{module.rpartition('.')[0]}.{step.argval}".strip(".")
@@ -927,10 +987,12 @@ def globals_of(value: Any, assigned: set[Global]) -> Iterator[Global]:
     if isinstance(value, ModuleType) and is_users(value):
         yield from ((value.__name__, name) for name in list(vars(value)) if name[:2] != "__")
     is_class = isinstance(value, type)
-    for base in filter(is_users, (value if is_class else type(value)).__mro__):
+    for base in (value if is_class else type(value)).__mro__:
         for name, part in list(vars(base).items()):
             has_run = name == "__init__" and not is_class  # and the attributes tell the result
-            if not has_run and (isinstance(part, FunctionType) or name[:2] != "__"):
+            is_method = isinstance(part, FunctionType)
+            is_patch = is_method and is_users(part)  # as after `ResNet.forward = features`
+            if not has_run and (is_patch or (is_users(base) and (is_method or name[:2] != "__"))):
                 yield base.__module__, f"{base.__qualname__}.{name}"
 
 
@@ -943,13 +1005,17 @@ def spelt_out(module: str, name: str, words: set[str]) -> Iterator[Global]:
                 yield from spelt_out(value.__name__, word, words - {word})
         elif name[:2] != "__":
             yield module, name
+            # What a cached function without parameters gave may have been changed since.
+            is_cached = hasattr(type(value), "cache_info") and is_users(value.__wrapped__)
+            if is_cached and value.cache_info().currsize and not signature(value).parameters:
+                yield module, f"{name}()"
 
 
 def look_up(key: Global) -> Any:
-    value = importlib.import_module(key[0])
-    for name in key[1].split("."):
+    value: Any = importlib.import_module(key[0])
+    for name in key[1].removesuffix("()").split("."):
         value = vars(value)[name]
-    return value
+    return value() if key[1].endswith("()") else value
 
 
 def is_users_import(name: str) -> bool:
@@ -973,8 +1039,10 @@ def index_source(source: bytes) -> dict[str | tuple[int, str], str]:
     tree = ast.parse(source)
     index: dict[str | tuple[int, str], str] = defaultdict(str)
     for node in reversed(list(ast.walk(tree))):  # inner functions first, for their docstrings
-        if isinstance(node, ast.Assign) and node in tree.body:
-            index[ast.unparse(node.targets[0])] += ast.unparse(node.value)
+        if isinstance(node, ast.Module | ast.ClassDef):
+            prefix = f"{node.name}." if isinstance(node, ast.ClassDef) else ""
+            for name, value in itertools.chain(*map(assignments_in, node.body)):
+                index[prefix + ast.unparse(name)] += ast.unparse(value)
         if isinstance(node, ast.Lambda):
             index[node.lineno, "<lambda>"] += ast.unparse(node)
         if isinstance(node, ast.FunctionDef):
@@ -982,6 +1050,15 @@ def index_source(source: bytes) -> dict[str | tuple[int, str], str]:
             first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             index[first_line, node.name] = ast.unparse(node)
     return index
+
+
+def assignments_in(statement: ast.stmt) -> Iterable[tuple[ast.expr, ast.expr]]:
+    match statement:
+        case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
+            return zip(names, values, strict=False)
+        case ast.Assign(targets=[name, *_]) | ast.AnnAssign(target=name) if statement.value:
+            return [(name, statement.value)]
+    return []
 
 
 # ---- Digests that output folders hold, so these must never change --------------------------------
@@ -1012,14 +1089,15 @@ def bytes_of(tensor: Tensor) -> Any:
     values = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
     if len(values) < 2:  # then any stride counts as contiguous, and view() would refuse it
         values = values.clone(memory_format=torch.contiguous_format)
-    return values.view(torch.uint8).numpy().data
+    return np.from_dlpack(values.view(torch.uint8)).data  # .numpy() would make it immovable
 
 
 # ==== 6. Values between processes =================================================================
 
 HOW_TO_PASS_SETTINGS = (
     "Workers import your file anew, so they miss what you set at run time, and repeat what differs"
-    " in each import. Pass it to your function or class with functools.partial."
+    " in each import. Pass it to your function or class with functools.partial, or set it at the"
+    " top of the file. For a cache, use functools.cache. Autocast belongs in forward."
 )
 HOW_TO_REACH_WORKERS = (
     "Define your classes and functions at the top level of a file: not as lambdas, in a notebook or"
@@ -1032,7 +1110,7 @@ Array = Tensor | np.ndarray | np.generic
 class Parcel:
     """A value in a file in memory, of which all workers map the same pages.
 
-    Tensors that are sent one by one would each take a file descriptor, and room in /dev/shm.
+    Unlike a tensor that torch shares, it takes no room in /dev/shm, and one file descriptor in all.
     """
 
     def __init__(self, value: Any) -> None:
@@ -1083,12 +1161,46 @@ def unpack(parcel: str, device: torch.device, turn: Any) -> tuple[Task, Folder]:
                 if name in tensors:
                     own.data = tensors[name].to("cpu" if own.is_cpu else device)
     finally:  # a wrong global may be why the build failed
-        for key, theirs in globals_.items():
-            # One that is missing here fails by itself, if the task does use it.
-            if (ours := digests_of_global(key, [])) and (names := differences(ours, theirs)):
-                raise Stop(f"the workers get another {first_few(names)}. {HOW_TO_PASS_SETTINGS}")
+        check_globals(globals_)
     model.to(device).eval()
     return task._replace(model=model), folder
+
+
+def pack_b(b: Any) -> tuple[Parcel, list[Tensor]]:
+    """A parcel is a second copy. So the largest tensors are shared in place, where that is safe."""
+    shared = {}
+    for tensor in sorted(tensors_in(b), key=Tensor.numel)[-64:]:  # each takes a file descriptor
+        if is_movable(tensor):
+            shared[id(tensor)] = tensor.share_memory_()
+    rest = map_nest(lambda x: ... if id(x) in shared else x, b)
+    return Parcel(rest), [x for x in tensors_in(b) if id(x) in shared]
+
+
+def unpack_b(parcel: str, shared: list[Tensor]) -> Any:
+    rest, tensors = unwrap(parcel, torch.device("cpu"), mmap.MAP_SHARED), iter(shared)
+    return map_nest(lambda _: next(tensors), rest, lambda x: x is ...)
+
+
+def is_movable(tensor: Tensor) -> bool:
+    """What torch may not resize can be NumPy's too, whose view would point at freed memory."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    if not is_plain or tensor.is_conj() or tensor.is_neg():  # torch would garble these on the way
+        return False
+    room = shutil.disk_usage("/dev/shm").free if sys.platform == "linux" else 0
+    return tensor.untyped_storage().resizable() and tensor.untyped_storage().nbytes() < room / 2
+
+
+def check_globals(globals_: dict[Global, dict[str, str]]) -> None:
+    for (module, name), theirs in globals_.items():
+        ours = digests_of_global((module, name), [])
+        # Two kinds may be missing here: what a library has added in private, and what stands under
+        # `if __name__ == ...`, which gives a NameError if the task does use it.
+        is_private = name.split(".")[-1].startswith(("_", "@"))
+        is_guarded = module == "__main__" and not hasattr(sys.modules[module], name.split(".")[0])
+        if not ours and (is_private or is_guarded):
+            continue
+        if names := [x for x in differences(ours, theirs) if not x.startswith("order of ")]:
+            raise Stop(f"the workers get another {first_few(names)}. {HOW_TO_PASS_SETTINGS}")
 
 
 def built(task: Task) -> nn.Module:
@@ -1250,10 +1362,14 @@ class Workers:
         self.crew = crew
         self.ledger = ledger
         self.task = pack(task, ledger.folder, force)
-        self.b = Parcel(task.b)
+        self.b, self.shared = pack_b(task.b)
         if not isinstance(task.model, nn.Module):  # the model that was built here is garbage
             gc.collect()
             torch.cuda.empty_cache()
+        # A thread feeds the workers from this. multiprocessing's Queue does the same, but a signal
+        # during its put() can leave it locked, and then the program never ends.
+        self.outbox: SimpleQueue[list[Item] | None] = SimpleQueue()
+        self.feeder = threading.Thread(target=self.feed, daemon=True)
         self.processes: list[Any] = []
         self.running: dict[Any, Any] = {}  # by their pipes
         self.starting = crew.nprocs
@@ -1267,31 +1383,36 @@ class Workers:
 
     def start(self) -> None:
         context = mp.get_context("spawn")  # a forked process can't use CUDA
-        self.queue = context.Queue()  # of bytes: tensors would each take shared memory
-        self.queue.cancel_join_thread()  # or exiting would wait for ever to flush to dead workers
+        self.queue = context.SimpleQueue()  # of no tensors: each would take shared memory
         self.turn = context.Lock()
         for index in range(self.crew.nprocs):
             ours, theirs = context.Pipe(duplex=False)
             # Keep these small, or start() hangs whenever a worker dies before it has read them.
-            args = index, self.crew, self.task.path, self.b.path, self.turn, self.queue, theirs
+            b = self.b.path, self.shared
+            args = index, self.crew, self.task.path, b, self.turn, self.queue, theirs
             process = context.Process(target=worker, args=args, daemon=True)
             process.start()
             theirs.close()
             self.processes.append(process)
             self.running[ours] = process
+        self.feeder.start()
+
+    def feed(self) -> None:
+        for batch in iter(self.outbox.get, None):
+            self.queue.put(batch)  # if the workers are dead, this waits for ever
 
     def put(self, batch: list[Item]) -> None:
         if not self.processes:  # only now, since a rerun may have nothing to do
             self.start()
-        # A worker has three batches in hand. With no bound, the inputs would fill the memory.
+        # A worker has up to four batches in hand. With no bound, the inputs would fill the memory.
         while self.unsaved >= 5 * self.crew.nprocs:
             self.listen()
         self.unsaved += 1
-        self.queue.put(pickle.dumps(batch))
+        self.outbox.put(batch)
 
     def finish(self) -> None:
         for _ in self.processes:
-            self.queue.put(pickle.dumps([]))  # an empty batch dismisses one worker
+            self.outbox.put([])  # an empty batch dismisses one worker
         while self.running:
             self.listen()
         for process in self.processes:
@@ -1318,6 +1439,9 @@ class Workers:
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
         """Leaves no worker behind, and no output that was computed with a changed b."""
+        self.outbox.put(None)
+        if self.processes and not error:
+            self.feeder.join()  # if it ends with the program, Python warns of a leaked lock
         for process in self.processes:
             process.kill()
             process.join()
@@ -1325,7 +1449,7 @@ class Workers:
         folder = self.ledger.folder
         self.task.file.close()
         with self.b.file:
-            now = digest_of_b(unwrap(self.b.path, torch.device("cpu"), mmap.MAP_SHARED))
+            now = digest_of_b(unpack_b(self.b.path, self.shared))
         # A worker stops at an ordinary write to b. This finds one through .data or NumPy too.
         if now != folder.manifest["b"] or str(error) == B_HAS_CHANGED:
             for name in self.ledger.queued:
@@ -1341,16 +1465,19 @@ def fate_of(process: Any) -> str:
     return f"It exited before the work was done, with code {process.exitcode}."
 
 
-def worker(index: int, crew: Crew, parcel: str, b: str, turn: Any, queue: Any, pipe: Any) -> None:
+def worker(index: int, crew: Crew, parcel: str, b: Any, turn: Any, queue: Any, pipe: Any) -> None:
     """Reports each saved batch, and last an error's text or None."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches all, and needs no tracebacks
     threading.Thread(target=exit_with_parent, daemon=True).start()
     faulthandler.dump_traceback_later(crew.timeout, file=2)
-    sending = threading.Lock()
+    sending, restarted_at = threading.Lock(), 0.0
 
     def report(content: list[Item] | str | None) -> None:
+        nonlocal restarted_at
         with sending:
-            faulthandler.dump_traceback_later(crew.timeout, file=2)
+            if time.monotonic() > restarted_at + 1:  # restarting the clock stalls every thread
+                faulthandler.dump_traceback_later(crew.timeout + 1, file=2)
+                restarted_at = time.monotonic()
             pipe.send(content)
 
     try:
@@ -1360,7 +1487,7 @@ def worker(index: int, crew: Crew, parcel: str, b: str, turn: Any, queue: Any, p
         if not crew.gpus:
             keep_to_own_cores(index, crew.nprocs)
         task, folder = unpack(parcel, device, turn)
-        task = task._replace(b=moved(unwrap(b, device, mmap.MAP_SHARED), device))
+        task = task._replace(b=moved(unpack_b(*b), device))
         # Once glibc has freed a block this large, it keeps freed memory for reuse. Otherwise it
         # gives each batch's memory back, and the page faults take a tenth of a CPU's time.
         bytearray(30 << 20)
@@ -1388,7 +1515,22 @@ def set_up_thread(device: torch.device) -> None:
 
 
 def threads(count: int, device: torch.device) -> futures.ThreadPoolExecutor:
-    return futures.ThreadPoolExecutor(count, initializer=partial(set_up_thread, device))
+    """They share the worker's cores, less one for the thread that feeds the device.
+
+    Otherwise torch starts a thread per core for each of them, and those spin between operations.
+    """
+    cores, all_started = torch.get_num_threads(), threading.Barrier(count)
+
+    def set_up(_: int) -> None:
+        all_started.wait()  # so that each call gets a thread of its own
+        set_up_thread(device)
+        torch.get_num_threads()  # a thread's first use of torch resets its number
+        torch.set_num_threads((cores - 1) // count or 1)
+
+    pool = futures.ThreadPoolExecutor(count)
+    list(pool.map(set_up, range(count)))
+    torch.set_num_threads(cores)  # it is also the default for threads that the task starts
+    return pool
 
 
 def exit_with_parent() -> None:

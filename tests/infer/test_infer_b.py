@@ -72,6 +72,34 @@ def test_a_b_that_the_manifest_cannot_cover_is_refused(tmp_path, b, kind):
         infer.run([], b, tmp_path)
 
 
+def test_a_b_whose_memory_is_numpys_too_stays_where_it_is(tmp_path):
+    array, viewed = np.ones(9999), torch.ones(9999)
+    view = viewed.numpy()  # after share_memory_(), this would point at freed memory
+    b = viewed, torch.from_numpy(array)
+    infer.run([], b, tmp_path)
+    assert [tensor.data_ptr() for tensor in b] == [view.ctypes.data, array.ctypes.data]
+
+
+class Describes(nn.Module):
+    def forward(self, a, b):
+        return [f"{b[0].is_shared()} {b}"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_shared_and_copied_tensors_arrive_in_their_places_also_in_a_second_run(tmp_path):
+    base, z = torch.arange(6.0), torch.tensor([1 + 2j])
+    odd = [
+        z.conj(),
+        z.clone().conj().imag,
+        torch.eye(2).to_sparse(),
+        torch.quantize_per_tensor(base, 0.5, 0, torch.qint8),
+    ]
+    b = [base[2:], torch.from_numpy(np.arange(3)), {"x": base[:1], "odd": odd}, base, base, torch.ones(0)]
+    for folder in tmp_path / "first", tmp_path / "second":
+        infer.run([("x", torch.ones(1))], b, folder, model=Describes(), encode=str.encode, nprocs=1, device="cpu")
+        assert (folder / "x.pt").read_text() == f"True {b}"
+
+
 class Echo(nn.Module):
     def forward(self, a, b):
         described = repr(b)

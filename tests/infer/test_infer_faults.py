@@ -64,6 +64,35 @@ def test_a_signal_ends_all_processes(launch, tmp_path, hardware, target, signum)
     assert assert_whole(tmp_path / "outputs") >= 16  # each worker's second batch may still be on its way
 
 
+def test_ctrl_c_at_any_instant_of_queueing_a_batch_ends_the_run(program):
+    code = """
+    import faulthandler, itertools, signal, sys, torch
+    from multi_gpu_inference import run
+
+    def inputs(instant):
+        def profile(frame, event, _):
+            if instants or frame.f_code.co_name == "put":
+                instants.append(event)
+            if len(instants) == instant:
+                signal.raise_signal(signal.SIGINT)
+
+        instants = []
+        yield 0, torch.ones(1)
+        sys.setprofile(profile)
+        yield 1, torch.ones(1)
+        sys.setprofile(None)
+
+    if __name__ == "__main__":
+        for instant in range(1, 21):
+            faulthandler.dump_traceback_later(30, exit=True)
+            try:
+                run(inputs(instant), None, f"out{instant}", model=torch.nn.ReLU(), nprocs=1, batch_size=1, device="cpu")
+            except KeyboardInterrupt:
+                print("ended")
+    """
+    assert program(code).succeeds().out.count("ended") >= 6
+
+
 def test_a_worker_killed_while_it_waits_for_a_slow_producer_is_noticed(python, tmp_path, hardware):
     slow = """
     def planted(template, seed, index, fast=planted):
@@ -85,7 +114,7 @@ def test_sigkill_to_torchrun_leaves_no_orphans(launch, tmp_path, hardware):
     run.fails(within=SOON)
 
 
-@pytest.mark.parametrize("good", [0, 16])
+@pytest.mark.parametrize("good", [0, 20])
 def test_a_worker_stuck_in_a_read_says_where(launch, tmp_path, hardware, good):
     for name in (*range(good), "stuck"):
         (tmp_path / f"{name}.png").touch()
@@ -146,6 +175,16 @@ def test_a_model_that_writes_to_b_fails_the_run_and_leaves_no_wrong_output(pytho
     assert assert_whole(tmp_path / "outputs") == 0
 
 
+def test_a_write_is_noticed_in_a_b_that_was_loaded_and_so_is_copied(python, tmp_path):
+    torch.save(torch.rand(2, 2), tmp_path / "b.pt")
+    (tmp_path / "in").mkdir()
+    for index in range(24):
+        torch.save(torch.rand(4, 4), tmp_path / f"in/{index}.pt")
+    script = edited_copy(INFER, tmp_path, in_forward("b.data.mul_(2)"))
+    python(script, "--device=cpu", "--nprocs=1", "--inputs=in", "--shared=b.pt").refuses("wrote to b in place")
+    assert assert_whole(tmp_path / "outputs") == 0
+
+
 @pytest.fixture
 def with_tmpfs(launch, unshare):
     """Run Python with a small file system mounted where only this run sees it, and with 1,024 descriptors."""
@@ -191,7 +230,7 @@ def test_many_inputs_need_few_descriptors_and_little_memory(with_tmpfs, tmp_path
     assert all(torch.load(tmp_path / f"out/{index}.pt") == index for index in range(0, 20_000, 119))
 
 
-@pytest.mark.parametrize(("model", "copies"), [("Waits(size)", 4), ("partial(Waits, size)", 3)])
+@pytest.mark.parametrize(("model", "copies"), [("Waits(size)", 3), ("partial(Waits, size)", 2)])
 def test_four_workers_share_one_copy_of_b_and_one_of_the_weights(launch, tmp_path, model, copies):
     reads_all_of_both = """
     class Waits(nn.Module):
@@ -218,7 +257,7 @@ def test_four_workers_share_one_copy_of_b_and_one_of_the_weights(launch, tmp_pat
         run.ends()
         return sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem"))) / 1024
 
-    # 200 MB each for the workers' b and weights, and for what the caller holds: its b, and perhaps its module.
+    # 200 MB each for b, for the workers' weights, and for the caller's if it holds a module.
     assert megabytes(50 * 2**20) - megabytes(1) == pytest.approx(200 * copies, abs=60)
 
 

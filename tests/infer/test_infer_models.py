@@ -7,6 +7,8 @@ import sys
 import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +49,7 @@ THREE_JOBS = """
 
     class Scorer(torch.nn.Embedding):
         def forward(self, a, b):
+            assert b["ids"].is_cuda or b["ids"].is_shared()
             text = (super().forward(a["ids"]) * a["mask"][0][..., None]).sum(1)
             return {"score": text @ super().forward(b.pop("ids")).sum(0), "both": (text, a["ids"])}
 
@@ -331,6 +334,45 @@ def test_by_default_one_and_the_same_thread_calls_load(tmp_path):
     assert not with_gradients
 
 
+class CountsThreads(nn.Module):
+    def forward(self, a):
+        with ThreadPoolExecutor() as own:
+            return torch.tensor([[a, torch.get_num_threads(), own.submit(torch.get_num_threads).result()]])
+
+    @staticmethod
+    def load(_):
+        return torch.tensor(torch.get_num_threads())
+
+
+@pytest.mark.parametrize(("readers", "each"), [(1, 6), (3, 2), (9, 1)])
+def test_the_readers_divide_the_cores_and_the_model_keeps_them_all(program, readers, each):
+    task = f"""
+    import os, torch
+    from multi_gpu_inference import run
+    from test_infer_models import CountsThreads
+
+    os.environ.pop("OMP_NUM_THREADS", None)
+    os.sched_getaffinity = lambda _: range(7)
+    if __name__ == "__main__":
+        options = dict(load=CountsThreads.load, readers={readers}, nprocs=1, batch_size=1, device="cpu")
+        run([(index, "x") for index in range(20)], None, "out", model=CountsThreads, **options)
+    """
+    program(task).succeeds()
+    assert [torch.load(f"out/{index}.pt").tolist() for index in range(20)] == [[each, 7, 7]] * 20
+
+
+def test_a_run_leaves_no_thread_behind(go):
+    """One that outlives the program can make Python warn of a leaked semaphore."""
+    go([("x", torch.ones(1))], nn.Identity(), out_dir="first")  # tqdm starts one of its own
+    before = set(threading.enumerate())
+    threading.setprofile(lambda *_: time.sleep(0.01))  # new threads are slow, as on a busy machine
+    try:
+        go([("x", torch.ones(1))], nn.Identity())
+    finally:
+        threading.setprofile(None)
+    assert set(threading.enumerate()) <= before
+
+
 class Meeting(nn.Module):
     """Batch n waits until batch n + 1 has been read, and the write of batch n until the model has begun n + 1."""
 
@@ -341,7 +383,7 @@ class Meeting(nn.Module):
         batch = int(a[0]) // 2
         self.events["running", batch].set()
         assert batch == 4 or self.events["read", batch + 1].wait(30)
-        assert not self.events["read", batch + 2].wait(0.05)  # memory is bounded
+        assert not self.events["read", batch + 2].wait(0.3)  # memory is bounded
         return a
 
     @classmethod
@@ -362,6 +404,37 @@ def test_a_worker_reads_ahead_in_several_threads_and_writes_behind(tmp_path, har
         [(str(i), str(i)) for i in range(10)], None, tmp_path, nprocs=1, batch_size=2, readers=2, **options
     )
     assert counts["written"] == 10
+
+
+class Starved(nn.Module):
+    """Has to wait for batch 1."""
+
+    read = collections.defaultdict(threading.Event)  # noqa: RUF012
+
+    def forward(self, a):
+        if 1 <= (batch := int(a)) <= 3:
+            assert self.read[batch + 2].wait(30) and not self.read[batch + 3].wait(0.2)
+        return a
+
+    @classmethod
+    def load(cls, path):
+        time.sleep(path.name == "1")
+        cls.read[int(path.name)].set()
+        return torch.tensor(int(path.name))
+
+
+def test_a_model_that_has_had_to_wait_gets_two_batches_read_ahead_and_no_more(go):
+    assert go([(i, str(i)) for i in range(8)], Starved, load=Starved.load, batch_size=1)["written"] == 8
+
+
+def into_one_buffer(path, buffer):
+    return buffer.fill_(int(path.name))
+
+
+def test_with_batches_of_one_load_may_reuse_its_buffer(go):
+    load, largest = partial(into_one_buffer, buffer=torch.zeros(1, 4_000_000)), nn.AdaptiveMaxPool1d(1)
+    go([(i, str(i)) for i in range(24)], largest, load=load, batch_size=1)
+    assert [torch.load(f"out/{i}.pt").item() for i in range(24)] == list(range(24))
 
 
 def test_an_error_with_no_text_is_named_by_its_class(tmp_path, capfd):

@@ -98,3 +98,26 @@ def test_photos_are_labelled_with_the_checkpoints_classes_or_else_with_the_folde
     python("label_photos.py").refuses("different encode")
     python("label_photos.py", "--force").succeeds()
     assert [Path(f"labels/{name}.jpg.txt").read_text() for name in "xy"] == ["bee", "dog"]
+
+
+@pytest.mark.slurm
+def test_under_srun_two_nodes_share_the_embedding_and_the_labels_and_one_ranks(sbatch, tmp_path):
+    from torchvision.models import resnet18
+
+    save_tiny(tmp_path / "tiny", "bert", "AutoModelForSequenceClassification")
+    for folder in "new", "documents", "photos/train/ant", "photos/train/bee":
+        Path(folder).mkdir(parents=True)
+    for name in "abcd":
+        Image.new("RGB", (32, 40)).save(f"new/{name}.jpg")
+        Path(f"documents/{name}.txt").write_text(name)
+    Path("texts.jsonl").write_text("".join(json.dumps({"text": name}) + "\n" for name in "abcd"))
+    torch.save({"model": resnet18(num_classes=2).state_dict()}, "run.pt")
+
+    def srun(nodes, command):
+        return records(sbatch(f"--nodes={nodes}", f"--wrap=srun $PYTHON {command}").ends("COMPLETED").log, "done")
+
+    copies = srun(2, "embed_jsonl.py texts.jsonl vectors.npy --model=tiny --shard-size=1")
+    assert [done["shards_written"] for done in copies] == ["2", "2"] and len(np.load("vectors.npy")) == 4
+    assert [done["written"] for done in srun(2, "label_photos.py")] == ["2", "2"]
+    assert len(list(Path("labels").glob("*.txt"))) == 4
+    assert [done["written"] for done in srun(1, "rerank.py a documents scores --model=tiny")] == ["4"]

@@ -5,7 +5,8 @@ import json
 import os
 import shutil
 import time
-import tracemalloc
+from argparse import Namespace
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -115,6 +116,15 @@ def test_a_file_is_known_by_its_contents_and_read_again_only_if_it_was_touched(o
     assert on_files("copy") == (0, 3)
 
 
+def test_a_mistyped_folder_fails_the_rerun_and_costs_no_output(on_files):
+    write_numbers("in", 1, 2, 3)
+    on_files("in")
+    with pytest.raises(infer.Stop, match="no output: n0, n1, n2") as stop:
+        on_files("ni")
+    assert "ni/n0 does not exist" in stop.value.failures["n0"]
+    assert on_files("in") == (0, 3)
+
+
 def read_and_edit(path):
     value = read_number(path)
     if value == 1:
@@ -154,22 +164,39 @@ def test_a_log_that_a_kill_cut_short_costs_nothing(go):
 
 
 @pytest.mark.slow
-def test_a_rerun_needs_little_memory_for_each_file(go):
-    def peak(count):
-        inputs = [(index, "in") for index in range(count)]
-        go(inputs, nn.Identity(), out_dir=str(count), load=read_number, encode=partial(bytes_of, 1), batch_size=500)
+def test_a_rerun_over_20000_files_opens_only_the_one_that_was_touched_and_needs_little_memory(program):
+    task = """
+    import pathlib, sys, tracemalloc, torch
+    from multi_gpu_inference import emit, run
+
+    def load(path):
+        return torch.tensor([float(path.read_text())])
+
+    def encode(row):
+        return b"x"
+
+    def note(event, args):
+        if event == "open" and str(args[0]).startswith("in/"):
+            print(args[0], flush=True)
+
+    if "rerun" in sys.argv:
+        sys.addaudithook(note)
         tracemalloc.start()
-        counts = go(inputs, nn.Identity(), out_dir=str(count), load=read_number, encode=partial(bytes_of, 1))
-        size = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return counts["skipped"] == count and size
-
-    Path("in").write_text("1")
-    assert 0 < peak(5000) < 5000 * 750
-
-
-def bytes_of(count, _):
-    return bytes(count)
+    if __name__ == "__main__":
+        inputs = ((index, f"in/n{index}") for index in range(int(sys.argv[1])))
+        options = dict(load=load, encode=encode, nprocs=1, batch_size=500, device="cpu")
+        counts = run(inputs, None, "out", model=torch.nn.Identity(), **options)
+        emit("done", **counts, peak=tracemalloc.get_traced_memory()[1])
+    """
+    write_numbers("in", *range(20_000))
+    peaks = []
+    for had, count in (0, 2_000), (2_000, 20_000):
+        assert done(program(task, str(count)).succeeds().done) == (count - had, had)
+        Path("in/n7").touch()
+        rerun = program(task, str(count), "rerun").succeeds()
+        assert done(rerun.done) == (0, count) and rerun.out.splitlines()[:-1] == ["in/n7"]
+        peaks.append(int(rerun.done["peak"]))
+    assert peaks[1] - peaks[0] < 18_000 * 400
 
 
 # ---- Folders of earlier releases -----------------------------------------------------------------
@@ -217,6 +244,7 @@ from pathlib import Path
 import numpy as np, torch
 from torch import nn
 import helper
+from helper import COLUMNS
 from multi_gpu_inference import Stop, emit, run
 
 warnings.simplefilter("ignore")
@@ -224,7 +252,8 @@ SCALE, BATCH_SIZE = 2, 3
 WORDS = {"ant", "bee", "cat", "dog", "eel"}
 LENGTHS = {word: len(word) for word in WORDS}
 PATTERN, LOCK, LOG = re.compile("a+"), threading.Lock(), logging.getLogger(__name__)
-SEEDED = np.random.default_rng(1)
+SEED = 13
+SEEDED = np.random.default_rng(SEED)
 UNSEEDED, HERE, CACHE, LAZY = random.Random(), Path(__file__).parent, {}, None
 exec("def generated(): return 4")
 
@@ -249,10 +278,11 @@ def times(factor):
     return lambda a: a * factor
 
 halve = times(0.5)
+nn.Tanh.extra_repr = lambda _: "patched"
 
 class Model(nn.Module):
     """A docstring."""
-    offset = 6
+    offset, rows = 6, [{1: 1, 2: 2}]
 
     def __init__(self, size=7):
         super().__init__()
@@ -273,7 +303,8 @@ class Model(nn.Module):
         """Another."""
         from late import late
         with LOCK:  # a comment
-            LOG.debug("%s", [PATTERN, LENGTHS, SEEDED, UNSEEDED, HERE, BATCH_SIZE, cached(), generated(), late()])
+            LOG.debug("%s", [PATTERN, LENGTHS, COLUMNS, SEEDED, UNSEEDED, HERE, BATCH_SIZE])
+            LOG.debug("%s", [cached(), generated(), late()])
         return halve(helper.scale(a)) * SCALE
 
 def load(path):
@@ -295,7 +326,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     inputs = [(index, Path(str(index))) for index in range(vars(args).pop("count"))]
     args.style = "plain"
-    load(Path("0"))
+    cached()
     options = dict(load=load, collate=collate, encode=functools.partial(encode, args=args), suffix=".txt", seed=0)
     try:
         emit("done", **run(inputs, "b", "out", model=Model, nprocs=1, device="cpu", force=args.force, **options))
@@ -304,7 +335,15 @@ if __name__ == "__main__":
 '''
 FILES = {
     "task.py": TASK,
-    "helper.py": "FACTOR = 10\ndef scale(a):\n    return a * FACTOR\ndef unused():\n    return 11\n",
+    "helper.py": """
+COLUMNS, FACTOR = dict(x=1, y=2), 10
+
+def scale(a):
+    return a * FACTOR
+
+def unused():
+    return 11
+""",
     "late.py": "def late():\n    return 12\n",
 }
 EDITS = {
@@ -319,18 +358,21 @@ EDITS = {
     "= 2, 3": ("= 3, 3", "SCALE"),
     '"eel"': ('"fox"', "LENGTHS"),
     '"a+"': ('"b+"', "PATTERN"),
-    "default_rng(1)": ("default_rng(2)", "SEEDED"),
+    "SEED = 13": ("SEED = 0", "SEEDED"),
+    "x=1, y=2": ("y=2, x=1", "COLUMNS"),
+    "1: 1, 2: 2": ("2: 2, 1: 1", "Model.rows"),
+    '"patched"': ('"again"', "Tanh.extra_repr"),
     "return 4": ("return 0", "generated"),
     "return 5": ("return 0", "cached"),
     "times(0.5)": ("times(0.25)", "halve"),
     "a * factor": ("a / factor", "halve"),
-    "offset = 6": ("offset = 0", "Model.offset"),
+    "rows = 6": ("rows = 0", "Model.offset"),
     "model=Model": ("model=functools.partial(Model, size=1)", "model.size"),
     "output + 8": ("output", "model.layers"),
     "return 9": ("return 0", "Model.shift"),
     "= Mode.FAST": ("= Mode.EXACT", "model.settings.mode"),
     "LeakyReLU(0.1)": ("LeakyReLU(0.2)", "model.layers.0.negative_slope"),
-    "FACTOR = 10": ("FACTOR = 1", "FACTOR"),
+    "2), 10": ("2), 1", "FACTOR"),
     "a * FACTOR": ("a + FACTOR", "scale"),
     "return 12": ("return 0", "late"),
 }
@@ -389,6 +431,51 @@ def test_part_1_of_a_copy_is_the_users_code_and_the_machinery_is_not(python):
     assert python("mine.py", "--num-inputs=3", "--device=cpu", "--force").succeeds().done["found"] == "3"
 
 
+class Holds(nn.Identity):
+    def __init__(self, **settings):
+        super().__init__()
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second", "counts"),
+    [
+        ("batch_size", 8, None, False),
+        ("DEVICE", "cuda:1", torch.device("cpu"), False),
+        ("readers", 1, 4, False),
+        ("readers", nn.LeakyReLU(0.1), nn.LeakyReLU(0.2), True),
+        ("device", "phone", "tablet", True),
+        ("labels", {"cat": "c", "dog": "d"}, {"dog": "d", "cat": "c"}, True),
+    ],
+)
+def test_a_setting_counts_unless_it_only_tells_how_the_work_is_done(go, name, first, second, counts):
+    ways = {
+        "attribute": lambda value: {"model": nn.Sequential(Holds(**{name: value}))},
+        "keyword": lambda value: {"model": nn.Identity(), "load": partial(read_number, **{name: value})},
+    }
+    for folder, options in ways.items():
+        go(numbers(1), out_dir=folder, **options(first))
+        with pytest.raises(infer.Stop, match=f"different .*{name}") if counts else nullcontext():
+            assert done(go(numbers(1), out_dir=folder, **options(second))) == (0, 1)
+
+
+def test_a_refusal_names_the_flag_of_a_namespace_that_a_partial_holds(go):
+    go(numbers(1), partial(nn.Identity, Namespace(limit=1)))
+    with pytest.raises(infer.Stop, match=r"different build_model\.arg0\.limit\. "):
+        go(numbers(1), partial(nn.Identity, Namespace(limit=2)))
+
+
+def test_what_scikit_learn_leaves_to_chance_is_no_setting():
+    def record(padding, field=1):  # its trees are arrays of padded records, and its vectorizers note an id()
+        nodes = np.full(16, padding, np.uint8).view(np.dtype([("flag", "u1"), ("value", "f8")], align=True))
+        nodes["flag"], nodes["value"] = field, 2
+        model = Holds(nodes=nodes, _stop_words_id=padding)
+        return infer.describe(infer.Task(model, None, None, None, None, 0), model)[0]
+
+    assert record(0) == record(9) != record(9, field=0)
+
+
 class Dated(nn.Identity):
     def __init__(self):
         super().__init__()
@@ -443,17 +530,48 @@ def test_a_producer_may_write_a_file_into_the_fresh_folder_even_if_it_then_fails
 # ---- Globals that the workers don't see ----------------------------------------------------------
 
 GLOBALS = """
-import sys, torch, helper
+import functools, sys, torch, helper
 from multi_gpu_inference import Stop, run
-FACTOR, CONFIG, START, PATH = 1, {{"shift": 0}}, 1, "weights"
+FACTOR, START, PATH = 1, 1, "weights"
+CONFIG = {{"shift": 0}}
+FLOOR = 0
+CEILING: int = 99
+CACHE: dict = {{}}
+LAZY = None
+
+class Options:
+    def __init__(self):
+        self.keys = dict(a=1, b=2)
+
+OPTIONS = Options()
+
+def lazy():
+    global LAZY
+    LAZY = LAZY or {{"gain": 1}}
+    return LAZY
+
+@functools.cache
+def cached():
+    return {{"gain": 1}}
+
+def clip(a):
+    a[a < FLOOR] = 0
+    CONFIG["last"] = CACHE[0] = clip.gain * lazy()["gain"] * cached()["gain"] * getattr(OPTIONS, "gain", 1)
+    return a.clamp(max=CEILING)
+
+clip.gain = 1
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.start = START
 
+    def set_ceiling(self, value):
+        global CEILING
+        CEILING = value
+
     def forward(self, a):
-        return helper.scale(a) * FACTOR + CONFIG["shift"] + self.start if a.item() else a * only_in_main
+        return helper.scale(clip(a)) * FACTOR + CONFIG["shift"] + self.start if a.item() else a * only_in_main
 
 def build():
     assert PATH != "weights"
@@ -474,6 +592,16 @@ if __name__ == "__main__":
     [
         ("FACTOR = 2", "another FACTOR"),
         ("CONFIG['shift'] = 1", "another CONFIG.shift"),
+        ("FLOOR = 2", "another FLOOR"),
+        ("Model().set_ceiling(0)", "another CEILING"),
+        ("clip.gain = 2", "another clip.gain"),
+        ("lazy()['gain'] = 2", "another LAZY"),
+        ("cached()['gain'] = 2", "another cached().gain"),
+        ("Options.gain = 2", "another Options.gain"),
+        ("torch.set_default_dtype(torch.float64)", "another torch_settings().default_dtype"),
+        ("torch.set_float32_matmul_precision('high')", "another torch_settings().matmul_tf32"),
+        ("torch.backends.cudnn.allow_tf32 = False", "another torch_settings().cudnn_tf32"),
+        ("torch.autocast('cpu').__enter__()", "another torch_settings().autocast"),
         ("helper.FACTOR = 2", "another FACTOR"),
         ("START, model = 2, Model", "another START"),
         ("PATH, model = 'other', build", "another PATH"),
@@ -486,7 +614,23 @@ def test_a_global_that_was_set_at_run_time_is_named_with_the_cure(program, line,
     assert outputs() == {}
 
 
-def test_a_global_that_only_went_into_building_the_given_module_is_no_obstacle(program):
+def test_a_setting_of_torch_at_the_top_of_the_file_is_part_of_the_task(program):
     Path("helper.py").write_text(FILES["helper.py"])
-    program(GLOBALS.format("START = 5")).succeeds()
-    assert outputs() == {"x": 15}
+    plain = GLOBALS.format("pass")
+    program(plain.replace("clip.gain = 1", "clip.gain = 1; torch.set_float32_matmul_precision('high')")).succeeds()
+    program(plain).fails("made with different torch_settings().matmul_tf32")
+
+
+@pytest.mark.parametrize(
+    ("line", "output"),
+    [
+        pytest.param("START = 5", 15, id="it only went into building the given module"),
+        pytest.param("cached()", 11, id="a cached result"),
+        pytest.param("Model._checked = True", 11, id="a note such as transformers leaves on a subclass"),
+        pytest.param("OPTIONS.keys['a'] = OPTIONS.keys.pop('a')", 11, id="another order, as from a set"),
+    ],
+)
+def test_a_global_that_workers_need_not_see_is_no_obstacle(program, line, output):
+    Path("helper.py").write_text(FILES["helper.py"])
+    program(GLOBALS.format(line)).succeeds()
+    assert outputs() == {"x": output}
