@@ -11,7 +11,7 @@ import pytest
 import slurm_cluster
 import torch
 from compiling import NO_PROBES, CountingCompiler
-from harness import LAUNCHER_VARIABLES, ROOT, Launcher
+from harness import LAUNCHER_VARIABLES, ROOT, Launcher, stacks
 
 # Both only shorten the start of a process. NumPy's idle threads spin while torch is imported.
 QUICK_IMPORTS = str(ROOT / "tests/helpers/quick_imports")
@@ -30,6 +30,18 @@ def pytest_runtest_setup(item):
         setattr(forkserver, name, getattr(server, name))
     if (marker := item.get_closest_marker("gpu")) and "gpus" not in item.fixturenames:
         need_gpus(*marker.args)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A hang may never come again, and the process that a test waited for is often not the one that is stuck."""
+    report = yield
+    if report.failed and call.when == "call" and "launch" in item.funcargs:
+        for run in item.funcargs["launch"].runs:
+            if pids := run.family():
+                text = "\n".join([run.out[-500:], run.err[-2000:], *map(stacks, pids)])
+                report.sections.append((f"still running: process {run.pid} and its children", text))
+    return report
 
 
 def need_gpus(count=1):

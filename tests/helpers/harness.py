@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import time
 import uuid
@@ -92,6 +93,15 @@ def readme_program(name, folder, changes=None):
     """That block as a file, with those changes."""
     (path := folder / f"{name.replace(' ', '_')}.py").write_text(replaced(readme_code(name), changes or {}))
     return path
+
+
+def stacks(pid):
+    """Where each thread of a live process is, in Python and below it, or why that can't be seen."""
+    command = [Path(sysconfig.get_path("scripts"), "py-spy"), "dump", "--native", f"--pid={pid}"]
+    try:
+        return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"no stacks of process {pid}: {error}"
 
 
 class Run:
