@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from harness import INFER, ROOT, Launcher, Run
 from measuring import ENV, GPUS, PROGRAMS, Results, Round, in_turn, on_one_clock, ranks, ratio, seconds, spread, table
 from PIL import Image
@@ -23,16 +24,45 @@ def released(launch: Launcher) -> Path:
     return folder
 
 
+TIMED_MODEL = """
+class TemplateMatcher(TemplateMatcher):
+    def forward(self, images, template):
+        began = time.thread_time()
+        scores = super().forward(images, template)
+        scores[:, 0, 0] = (time.thread_time() - began) / len(scores)
+        return scores
+
+"""
+
+
+def timed_copy(script: Path, folder: Path) -> Path:
+    """The first value of each of its outputs is the CPU time that the model took for it."""
+    before, guard, after = script.read_text().rpartition('if __name__ == "__main__":')
+    folder.mkdir()
+    (folder / script.name).write_text(before + TIMED_MODEL + guard + after)
+    return folder / script.name
+
+
+def models_share(outputs: list[Path]) -> float:
+    """Of two cores' time, from the first output to the last."""
+    times = [path.stat().st_mtime for path in outputs]
+    return sum(torch.load(path)[0, 0].item() for path in outputs) / (max(times) - min(times)) / 2
+
+
 def infer(launch: Launcher, seed: int, _: Path) -> Round:
     rng, few, many = np.random.default_rng(seed), 16, 6400
     np.save(launch.folder / "b.npy", rng.random((16, 16)))
-    scripts = {OURS: INFER, RELEASED: released(launch) / INFER.name}
+    scripts = {
+        OURS: timed_copy(INFER, launch.folder / "timed"),
+        RELEASED: timed_copy(released(launch) / INFER.name, launch.folder / "timed_release"),
+    }
 
     def start(name: str, count: int) -> Run:
         inputs, outputs = f"inputs{count}", f"outputs/{count}"
         if name in scripts:
             return launch.spawn(2, scripts[name], f"--inputs={inputs}", "--shared=b.npy", f"--out-dir={outputs}")
-        return launch.torchrun(ranks(2), PROGRAMS / "infer_peers.py", inputs, "b.npy", outputs, env=ENV)
+        env = {"PYTHONPATH": scripts[OURS].parent}
+        return launch.torchrun(ranks(2), PROGRAMS / "infer_peers.py", inputs, "b.npy", outputs, env=env)
 
     for costs, heights in {"even": [192], "uneven": [48, 96, 288, 336]}.items():
         for count in few, many:
@@ -41,7 +71,9 @@ def infer(launch: Launcher, seed: int, _: Path) -> Round:
                 np.save(inputs / f"{index:05}.npy", rng.integers(256, size=(height, 192), dtype=np.uint8))
         for name in in_turn([*scripts, "static split, tuned"], seed):
             (launch.folder / "outputs").mkdir()
-            yield f"{costs}: {name}", on_one_clock(partial(start, name), few, many)
+            measured = on_one_clock(partial(start, name), few, many)
+            share = models_share(list(launch.folder.glob(f"outputs/{many}/*.pt")))
+            yield f"{costs}: {name}", measured | {"share": share}
             assert len(list(launch.folder.glob("outputs/*/*.pt"))) == few + many
             shutil.rmtree(launch.folder / "outputs")
 
@@ -49,9 +81,11 @@ def infer(launch: Launcher, seed: int, _: Path) -> Round:
 def infer_table(results: Results) -> str:
     rows = []
     for name, result in sorted(results.items()):
-        ours, speed = results[f"{name.split(':')[0]}: {OURS}"]["items_per_s"], result["items_per_s"]
-        rows.append([name, spread(speed), ratio(ours, speed), spread(result["startup_s"], 1)])
-    return table(["Set-up", "Items/s", "Ours / this", "Start-up and exit, s"], *rows)
+        ours = results[f"{name.split(':')[0]}: {OURS}"]
+        speed, share = result["items_per_s"], [] if GPUS else result["share"]  # a GPU's work is not in the CPU time
+        cells = spread(speed), ratio(ours["items_per_s"], speed), spread(share, 2), ratio(ours["share"], share)
+        rows.append([name, *cells, spread(result["startup_s"], 1)])
+    return table(["Set-up", "Items/s", "Ours / this", "Model's share", "Ours / this", "Start-up and exit, s"], *rows)
 
 
 def busy(launch: Launcher, seed: int, _: Path) -> Round:
@@ -65,26 +99,28 @@ def busy(launch: Launcher, seed: int, _: Path) -> Round:
             shutil.copy(folder / f"{index % 32}.jpg", folder / f"{index}.jpg")
     program = [PROGRAMS / "busy_device.py", folder]
     batch_seconds = launch.python(*program, "calibrate", env=ENV).succeeds().done["seconds"]
+    release = {"PYTHONPATH": released(launch)}
     contenders = {
-        f"{OURS}, readers=2": ("ours", ENV),
-        f"{OURS}, one reader": ("one_reader", ENV),
-        f"{RELEASED}, one reader": ("one_reader", {"PYTHONPATH": released(launch)}),
-        "DataLoader(num_workers=2)": ("loader", ENV),
+        OURS: ("one_reader", batch_seconds, ENV),
+        RELEASED: ("one_reader", batch_seconds, release),
+        f"{OURS}, readers=2": ("ours", batch_seconds, ENV),
+        "DataLoader(num_workers=2)": ("loader", batch_seconds, ENV),
     }
+    if not GPUS:
+        contenders |= {f"paced: {OURS}": ("one_reader", 0, ENV), f"paced: {RELEASED}": ("one_reader", 0, release)}
     for name in in_turn(list(contenders), seed):
-        kind, env = contenders[name]
-        done = launch.python(*program, kind, batch_seconds, env=env).succeeds().done
+        *args, env = contenders[name]
+        done = launch.python(*program, *args, env=env).succeeds().done
         yield name, {key: float(value) for key, value in done.items()}
         assert len(list((launch.folder / "outputs").glob("*.pt"))) == count
         shutil.rmtree(launch.folder / "outputs")
 
 
 def busy_table(results: Results) -> str:
-    ours = results[f"{OURS}, readers=2"]["items_per_s"]
-    rows = [
-        [name, spread(result["items_per_s"]), spread(result["busy"], 2), ratio(ours, result["items_per_s"])]
-        for name, result in results.items()
-    ]
+    rows = []
+    for name, result in results.items():
+        ours = results[f"paced: {OURS}" if name.startswith("paced") else OURS]["busy"]
+        rows.append([name, spread(result["items_per_s"]), spread(result["busy"], 2), ratio(ours, result["busy"])])
     return table(["Set-up", "Items/s", f"Device busy ({'ResNet-50' if GPUS else 'simulated'})", "Ours / this"], *rows)
 
 
@@ -137,4 +173,4 @@ def large_table(results: Results) -> str:
     )
 
 
-BENCHMARKS = {"infer": (infer, infer_table, 3), "busy": (busy, busy_table, 3), "large": (large, large_table, 1)}
+BENCHMARKS = {"infer": (infer, infer_table, 6), "busy": (busy, busy_table, 8), "large": (large, large_table, 3)}
