@@ -122,6 +122,19 @@ def test_minimal_inference_fails_with_a_worker_and_leaves_whole_files(launch, tm
     assert {torch.load(path).shape for path in tmp_path.glob("outputs/*.pt")} == {(8, 64)}
 
 
+def test_minimal_inference_ends_on_ctrl_c_while_the_queue_is_locked(launch, tmp_path):
+    ctrl_c = """
+    def profile(frame, event, _):
+        if event == "c_return" and frame.f_code is __import__("threading").Condition.__enter__.__code__:
+            os.killpg(0, signal.SIGINT)
+
+    put(("first", torch.rand(8, 64)))
+    __import__("sys").setprofile(profile)
+    for index in range(100):"""
+    run = launch.python(readme_program("minimal inference", tmp_path, {"\n    for index in range(100):": ctrl_c}))
+    assert run.ends(within=60) == -signal.SIGINT
+
+
 def test_control_minimal_inference_unwatched_loses_an_output_and_exits_0(launch, tmp_path):
     unwatched = {"not workers.join(timeout=0)": "True", "not workers.join()": "mp.active_children()"}
     launch.python(readme_program("minimal inference", tmp_path, faulty("1 / 0", 9) | unwatched)).succeeds()
