@@ -21,6 +21,7 @@ between processes (6) and launching (7). The demo comes last, and can be deleted
 import argparse
 import ast
 import copyreg
+import ctypes
 import dis
 import errno
 import faulthandler
@@ -787,7 +788,8 @@ def is_setting(name: str, value: Any) -> bool:
         is_scalar = isinstance(value, int | str | torch.device | None)
         return not (is_scalar and re.fullmatch(r"None|-?\d+|auto|cpu|cuda(:\d+)?", str(value)))
     notes = "deprecation_warnings", "dynamo_ctx", "_torchdynamo_wrapper_id", "_stop_words_id"
-    return name not in notes
+    pythons_notes = "__doc__", "__module__", "__annotate_func__"  # the last holds type hints
+    return name not in notes + pythons_notes
 
 
 def origin_of(key: Global, modules: list[str]) -> dict[str, str]:
@@ -1116,7 +1118,8 @@ class Parcel:
     def __init__(self, value: Any) -> None:
         self.file: Any
         if sys.platform == "linux":  # this file is in no folder, and goes with its last process
-            self.file = os.fdopen(os.memfd_create("parcel"))
+            libc = ctypes.CDLL(None)  # conda's Python has no os.memfd_create
+            self.file = os.fdopen(libc.memfd_create(b"parcel", 1))  # MFD_CLOEXEC
             self.path = f"{os.path.realpath('/proc/self')}/fd/{self.file.fileno()}"
         else:
             self.file = tempfile.NamedTemporaryFile()  # noqa: SIM115

@@ -45,6 +45,13 @@ def test_one_of_several_copies_must_be_told_whether_the_inputs_are_its_own(go, t
         assert sorted(path.stem for path in tmp_path.glob("out/*.pt")) == list(names)
 
 
+def test_it_runs_on_a_python_that_was_built_for_an_old_linux_as_condas_is(go, monkeypatch):
+    for name in "memfd_create", "MFD_CLOEXEC", "pidfd_open", "copy_file_range":
+        monkeypatch.delattr(os, name, raising=False)
+    go([("x", torch.ones(1))], torch.nn.Identity())
+    assert torch.load("out/x.pt") == 1
+
+
 def test_the_gpu_follows_the_local_rank_not_the_global_one(fake_gpus):
     fake_gpus(4)
     os.environ.update(TORCHELASTIC_RUN_ID="x", RANK="7", WORLD_SIZE="8", LOCAL_RANK="3", LOCAL_WORLD_SIZE="4")

@@ -298,6 +298,11 @@ class Model(nn.Module):
     def shift(self):
         return 9
 
+    @functools.cached_property
+    def gain(self):
+        """It is computed once."""
+        return 14
+
     @torch.no_grad()
     def forward(self, a, b):
         """Another."""
@@ -370,6 +375,7 @@ EDITS = {
     "model=Model": ("model=functools.partial(Model, size=1)", "model.size"),
     "output + 8": ("output", "model.layers"),
     "return 9": ("return 0", "Model.shift"),
+    "return 14": ("return 0", "Model.gain"),
     "= Mode.FAST": ("= Mode.EXACT", "model.settings.mode"),
     "LeakyReLU(0.1)": ("LeakyReLU(0.2)", "model.layers.0.negative_slope"),
     "2), 10": ("2), 1", "FACTOR"),
@@ -409,7 +415,7 @@ def test_the_same_task_resumes_in_a_new_process_whatever_its_comments_and_its_wo
     launch.python("task.py", 2, env={"PYTHONPATH": ROOT, "PYTHONHASHSEED": 1}).succeeds()
     harmless = {"a comment": "two\n            # lines", "A docstring": "New", '"""Another."""': "", "= 2, 3": "= 2, 4"}
     harmless |= {"nprocs=1": "nprocs=2, batch_size=1", "return 11": "return 0", "helper.scale(a)": "helper.scale(\na,)"}
-    write_task(harmless | {"class Mode(": "def unrelated():\n    pass\n\nclass Mode("})
+    write_task(harmless | {"class Mode(": "def unrelated():\n    pass\n\nclass Mode(", "computed once": "kept"})
     Path("renamed.py").write_bytes(Path("task.py").read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     run = launch.python("out/../renamed.py", 5, env={"PYTHONPATH": ROOT, "PYTHONHASHSEED": 2})
     assert done(run.succeeds().done) == (3, 2)
