@@ -104,6 +104,11 @@ def stacks(pid):
         return f"no stacks of process {pid}: {error}"
 
 
+def without_gloos_lines(text):
+    """Torch 2.9 prints one for each group that it connects. Those of two ranks can run into each other."""
+    return re.sub(r"^(\[Gloo\]|\d* is connected to)[^=\n]*\n", "", text, flags=re.M)
+
+
 class Run:
     """One command, and every process that descends from it."""
 
@@ -118,8 +123,7 @@ class Run:
 
     @property
     def out(self):
-        """Without the line that torch 2.9's gloo prints for each group that it connects."""
-        return re.sub(r"^\[Gloo\] Rank \d+ is connected to [^=\n]*\n", "", self.logs[0].read_text(), flags=re.M)
+        return without_gloos_lines(self.logs[0].read_text())
 
     @property
     def err(self):

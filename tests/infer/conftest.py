@@ -5,7 +5,6 @@ import os
 import signal
 import textwrap
 from contextlib import suppress
-from multiprocessing import forkserver
 from pathlib import Path
 
 import forked
@@ -42,7 +41,7 @@ class Finished(Run):
 
     def __init__(self, *argv, env=None):
         self.argv, self.logs = list(map(str, argv)), [Path(".stdout"), Path(".stderr")]
-        args = forkserver._forkserver._forkserver_address, env or {}, self.argv
+        args = forked.the_server(), env or {}, self.argv
         process = forked.CONTEXT.Process(target=forked.run_script, args=args)
         process.start()
         process.join(PATIENCE)

@@ -18,6 +18,12 @@ def start_server(with_libraries):
     forkserver.ensure_running()
 
 
+def the_server():
+    """What another process needs to use it. Only Python 3.14 and later have the key."""
+    state = vars(forkserver._forkserver)
+    return {name: state.get(name) for name in ("_forkserver_address", "_forkserver_authkey")}
+
+
 def run_script(server, env, argv):
     """In a forked process, what `python *argv` does. Its workers come from the same server."""
     os.setpgid(0, 0)
@@ -25,8 +31,7 @@ def run_script(server, env, argv):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
     os.environ.update(env)
     sys.dont_write_bytecode = True  # an edit within the same second would go unseen
-    forkserver._forkserver._forkserver_address = server
-    forkserver._forkserver.ensure_running = lambda: None
+    vars(forkserver._forkserver).update(server, ensure_running=lambda: None)
     multiprocessing.get_context = lambda _=None: CONTEXT
     sys.argv, sys.path[:0] = argv, [os.getcwd(), str(ROOT)]
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from harness import PATIENCE, clean_env, free_port, wait_until
+from harness import PATIENCE, clean_env, free_port, wait_until, without_gloos_lines
 
 FORKS = multiprocessing.get_context("forkserver")
 
@@ -46,7 +46,7 @@ class Job:
             self.ranks[-1].start()
         Job.running.append(self)
 
-    out = property(lambda self: self.logs[0].read_text())
+    out = property(lambda self: without_gloos_lines(self.logs[0].read_text()))
     err = property(lambda self: self.logs[1].read_text())
 
     def __repr__(self):

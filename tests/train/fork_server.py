@@ -3,6 +3,7 @@
 import atexit
 import functools
 import gc
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -57,6 +58,7 @@ def run(function, folder, log, env, path):
     except BaseException:
         traceback.print_exc()
     finally:
+        multiprocessing.util._exit_function()  # as Python does, or a lock of tqdm's is reported as leaked
         sys.stdout.flush()
         os._exit(code)
 
