@@ -95,7 +95,10 @@ def compile_shared(
 
     prepare_torch()
     for region in regions:
-        region.compile(**kwargs)
+        # On torch 2.9, one of torch's own layers compiles only inside a wrapper.
+        is_torchs = str(region.forward.__module__).startswith("torch.nn.")
+        with torch._dynamo.config.patch({"wrap_top_frame": True} if is_torchs else {}):
+            region.compile(**kwargs)
     compiled = [
         whole if set(regions) & set(whole.modules()) else torch.compile(whole, **kwargs)
         for whole in models
