@@ -233,6 +233,7 @@ def test_the_static_launcher_is_turned_off_only_if_the_cache_moves(tmp_path, dif
 
 
 def slow_on_one_rank(slow_rank):
+    dist.barrier()  # the other rank may still be connecting
     dist.destroy_process_group()
     store = dist.FileStore("store", 2)
     store.set(os.environ["RANK"], "here")

@@ -76,7 +76,8 @@ def test_a_copy_with_image_folder_dropout_and_batchnorm_survives_sigterm_to_all(
     ranks = launch.ranks(count, script, *args, "--checkpoint=c")
     ranks[0].until((tmp_path / "happened").exists)
     for run in ranks:
-        assert len(run.family()) == 3
+        commands = [Path(f"/proc/{pid}/cmdline").read_text() for pid in run.family()]
+        assert sum(script.name in command for command in commands) == 3  # Python 3.14 adds a resource tracker
         run.signal_all(signal.SIGTERM)
     for run in ranks:
         run.refuses(within=25)
