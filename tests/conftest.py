@@ -3,6 +3,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from contextlib import closing
 from multiprocessing import forkserver
 from pathlib import Path
 from typing import NamedTuple
@@ -36,8 +37,8 @@ def pytest_runtest_setup(item):
 def pytest_runtest_makereport(item, call):
     """A hang may never come again, and the process that a test waited for is often not the one that is stuck."""
     report = yield
-    if report.failed and call.when == "call" and "launch" in item.funcargs:
-        for run in item.funcargs["launch"].runs:
+    if report.failed and call.when == "call":
+        for run in (run for value in item.funcargs.values() if isinstance(value, Launcher) for run in value.runs):
             if pids := run.family():
                 text = "\n".join([run.out[-500:], run.err[-2000:], *map(stacks, pids)])
                 report.sections.append((f"still running: process {run.pid} and its children", text))
@@ -91,9 +92,16 @@ def hardware(request):
 
 @pytest.fixture
 def launch(tmp_path):
-    launcher = Launcher(tmp_path)
-    yield launcher
-    launcher.close()
+    """Starts each process anew, as a user does."""
+    with closing(Launcher(tmp_path)) as launcher:
+        yield launcher
+
+
+@pytest.fixture
+def quick(tmp_path):
+    """The same, but forks Python from a process that has imported torch."""
+    with closing(Launcher(tmp_path, preload="")) as launcher:
+        yield launcher
 
 
 @pytest.fixture

@@ -15,12 +15,14 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+import forks
+
 ROOT = Path(__file__).resolve().parents[2]
 TRAIN, INFER, COMPILE = (ROOT / f"{name}.py" for name in ("ddp_mnist", "multi_gpu_inference", "compile_cache_share"))
 PLAIN_TRAINING, PLAIN_INFERENCE = (ROOT / f"tests/recipes/plain_{name}.py" for name in ("training", "inference"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LAUNCHER_VARIABLES = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "RANK", "WORLD_")
-LAUNCHER_VARIABLES += ("GLOO_", "OMPI_", "PMI_")
+LAUNCHER_VARIABLES += ("GLOO_", "OMPI_", "PMI_", "RESUME")
 # A guard against hangs, far above any honest run. No test measures speed.
 PATIENCE = 300
 
@@ -112,13 +114,18 @@ def without_gloos_lines(text):
 class Run:
     """One command, and every process that descends from it."""
 
-    def __init__(self, command, folder, env=None):
+    def __init__(self, command, folder, env=None, preload=None):
         self.tag = uuid.uuid4().hex
         self.logs = [folder / f".{self.tag}.{stream}" for stream in ("out", "err")]
         env = clean_env() | {"TEST_RUN_TAG": self.tag} | {key: str(value) for key, value in (env or {}).items()}
-        with self.logs[0].open("w") as out, self.logs[1].open("w") as err:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-            self.process = subprocess.Popen(list(map(str, command)), cwd=folder, env=env, process_group=0, **streams)
+        command = list(map(str, command))
+        with open(os.devnull) as nothing, self.logs[0].open("w") as out, self.logs[1].open("w") as err:
+            if preload is not None and command[0] == sys.executable:
+                files = {0: nothing.fileno(), 1: out.fileno(), 2: err.fileno()}
+                self.process = forks.Process(command, folder, env, files, preload)
+            else:
+                streams = {"stdin": nothing, "stdout": out, "stderr": err}
+                self.process = subprocess.Popen(command, cwd=folder, env=env, process_group=0, **streams)
         self.pid = self.process.pid
 
     @property
@@ -144,12 +151,14 @@ class Run:
         return f"{self.process.args} -> {self.process.poll()}\n{self.out}\n{self.err[-6000:]}"
 
     def family(self):
-        """The live processes of this run. The tag finds orphans too, and nothing that we didn't start."""
+        """The live processes of this run. Its tag and its session find orphans too, and nothing of another's."""
         pids = []
-        for environ in Path("/proc").glob("[0-9]*/environ"):
+        for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                if self.tag.encode() in environ.read_bytes():
-                    pids.append(int(environ.parent.name))
+                state, _, _, session, *_ = (process / "stat").read_text().rpartition(")")[2].split()
+                ours = int(session) == self.pid or self.tag.encode() in (process / "environ").read_bytes()
+                if ours and state != "Z":
+                    pids.append(int(process.name))
         return pids
 
     def signal_all(self, signum):
@@ -184,15 +193,17 @@ class Run:
 
     def close(self):
         wait_until(lambda: self.signal_all(signal.SIGKILL) or not self.family(), 30)
-        self.process.wait(30)
+        self.ends(30)
 
 
 class Launcher:
-    def __init__(self, folder):
-        self.folder, self.runs = folder, []
+    """With `preload`, Python is forked from a server that has imported torch and run that code: see forks.py."""
+
+    def __init__(self, folder, preload=None):
+        self.folder, self.preload, self.runs = folder, preload, []
 
     def start(self, *command, env=None):
-        self.runs.append(Run(command, self.folder, env))
+        self.runs.append(Run(command, self.folder, env, self.preload))
         return self.runs[-1]
 
     def python(self, *args, env=None):
