@@ -1,74 +1,77 @@
-"""Tests that use `launch` start everything anew, as a user does. The others fork their workers, which saves seconds."""
-
-import multiprocessing
+import json
 import os
-import signal
 import textwrap
-from contextlib import suppress
 from pathlib import Path
 
-import forked
 import pytest
-from harness import PATIENCE, Run
+from harness import ROOT, importing_the_scripts
 
-import multi_gpu_inference as infer
+HEAD = '''
+import argparse, dataclasses, functools, json, logging, os, random, re, signal, sys, threading, time
+from functools import partial
+from pathlib import Path
+import numpy as np, torch
+from torch import nn
+from multi_gpu_inference import Stop, Unsuitable, emit, load_tensor, run
 
+def numbers(count=int(os.getenv("COUNT", 4))):
+    return ((f"n{i}", torch.tensor([i + 1.0])) for i in range(count))
 
-@pytest.fixture(scope="session")
-def fork_server(request):
-    os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")  # on a GPU, transformers would download kernels
-    forked.start_server(with_libraries=any("infer_recipes" in item.nodeid for item in request.session.items))
+def read_number(path):
+    return torch.tensor([float(path.read_text())])
+
+def as_json(row):
+    return json.dumps(row, default=lambda array: array.tolist()).encode()
+
+def meet(count, kind="met"):
+    """Waits until that many processes are here."""
+    Path(f"{os.getpid()}.{kind}").touch()
+    while len(list(Path().glob(f"*.{kind}"))) < count:
+        time.sleep(0.01)
+
+def go(inputs, model, b=None, out="out", **options):
+    options = {"encode": as_json, "suffix": ".json", "nprocs": 1, "device": os.getenv("DEVICE", "cpu")} | options
+    try:
+        emit("done", **run(inputs, b, out, model=model, **options))
+    except Stop as stop:
+        print("STOP", json.dumps([stop.counts, stop.failures]))
+        sys.exit(f"error: {stop}")
+'''
 
 
 @pytest.fixture(autouse=True)
-def forked_workers(fork_server, monkeypatch, tmp_path):
-    monkeypatch.setattr(multiprocessing, "get_context", lambda _=None: forked.CONTEXT)
+def in_own_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
-def go():
-    """run() into out/, with one worker on the CPU."""
+def task(quick):
+    """Starts a user's task.py. `forward` and `init` make a class Model, `top` follows, and `main` is guarded."""
 
-    def go(inputs, model, b=None, out_dir="out", **options):
-        return infer.run(inputs, b, out_dir, model=model, **{"nprocs": 1, "device": "cpu"} | options)
+    def start(main="go(numbers(), Model)", forward="return a", init="", top="", by=quick, **env):
+        def block(code, depth):
+            return textwrap.indent(textwrap.dedent(code), "    " * depth) + "\n"
 
-    return go
+        text = HEAD + "class Model(nn.Module):\n    def __init__(self, setting=None):\n        super().__init__()\n"
+        text += block(init, 2) + "    def forward(self, a, b=None):\n" + block(forward, 2) + block(top, 0)
+        Path("task.tmp").write_text(text + 'if __name__ == "__main__":\n' + block(main, 1))
+        os.replace("task.tmp", "task.py")
+        return by.python("task.py", env=importing_the_scripts() | env)
 
-
-class Finished(Run):
-    """A forked script that has ended, with the checks of a Run."""
-
-    def __init__(self, *argv, env=None):
-        self.argv, self.logs = list(map(str, argv)), [Path(".stdout"), Path(".stderr")]
-        args = forked.the_server(), env or {}, self.argv
-        process = forked.CONTEXT.Process(target=forked.run_script, args=args)
-        process.start()
-        process.join(PATIENCE)
-        self.code = process.exitcode
-        if self.code is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            pytest.fail(f"it hangs: {self}")
-
-    def ends(self, within=None):
-        return self.code
-
-    def __repr__(self):
-        return f"{self.argv} -> {self.code}\n{self.out}\n{self.err[-6000:]}"
+    return start
 
 
 @pytest.fixture
-def python():
-    return Finished
+def rows(quick):
+    """Starts a user's copy of jsonl_rows.py, whose model has the body `model`. `values` become rows {"x": x}."""
 
+    def start(values, *flags, model="return [2 * row['x'] for row in rows]", top="", env=None):
+        if values is not None:
+            Path("in.jsonl").write_text("".join(json.dumps({"x": x}) + "\n" for x in values))
+        own = f"def build_model(device):\n    def model(rows):\n{textwrap.indent(model, ' ' * 8)}\n    return model\n"
+        body, guard, end = (ROOT / "tests/recipes/jsonl_rows.py").read_text().rpartition("\nif __name__")
+        Path("job.py").write_text(f"{body}\n{HEAD}\n{own}\n{textwrap.dedent(top)}\n{guard}{end}")
+        env = importing_the_scripts() | {"CUDA_VISIBLE_DEVICES": ""} | (env or {})
+        return quick.python("job.py", "in.jsonl", "out.jsonl", *flags, env=env)
 
-@pytest.fixture
-def program(python):
-    """Runs a user's file, which can import the script."""
-
-    def program(code, *args, env=None):
-        Path("task.py").write_text(textwrap.dedent(code))
-        return python("task.py", *args, env=env)
-
-    return program
+    return start

@@ -1,107 +1,90 @@
 """The CUDA branches. Without real GPUs these run on the stand-in, so they assert no computed value."""
 
-import pytest
-import torch
-from harness import INFER, edited_copy, records
+import os
+from pathlib import Path
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.usefixtures("gpus")]
+import pytest
+from harness import records
+from outcomes import outputs
+
+pytestmark = [pytest.mark.gpu(2), pytest.mark.slow, pytest.mark.usefixtures("gpus")]
 
 CONTEXTS = """
 import atexit
-
+@atexit.register
 def show_contexts():
     used = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
     emit("contexts", on=",".join(map(str, used)))
-
-atexit.register(show_contexts)
+def load(path):
+    return torch.ones(3, device="cuda")
 """
+ON_OWN_GPU = """
+assert a.is_cuda and a.device == b.device == self.layer.weight.device == self.mean.device and self.sizes.is_cpu
+meet(2)
+return self.layer(a - self.mean)
+"""
+INIT = """
+self.layer, self.norm = nn.Linear(3, 3, device="cuda"), nn.LayerNorm(3)
+self.mean, self.sizes = torch.ones(3, device="cuda"), torch.ones(1)
+"""
+MAIN = "go([(i, 'x') for i in range(32)], {}, torch.ones(3), load=load, batch_size=2, readers=2, device='auto', {})"
 
 
-@pytest.mark.gpu(2)
-def test_inference_gives_each_worker_its_own_gpu_in_every_thread(launch, tmp_path):
-    edit = """
-    class Product(nn.Module):
-        def forward(self, a, b):
-            assert a.is_cuda and a.device == b.device
-            Path(f"{a.device}.used").touch()
-            while len(list(Path().glob("*.used"))) < 2:  # or the quicker worker might take every batch
-                time.sleep(0.05)
-            return a @ b
+def contexts(*runs):
+    return sorted(line["on"] for run in runs for line in records(run.succeeds().out, "contexts"))
 
-    build_model = Product
 
-    def load_tensor(path):
-        return torch.ones(4, 4, device="cpu" if path.name == "b" else "cuda")
+def test_no_process_or_thread_touches_a_gpu_that_is_not_its_own(task):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
+    assert contexts(task(MAIN.format("Model", "nprocs=None"), ON_OWN_GPU, INIT, CONTEXTS)) == ["", "0", "1"]
+    assert len(outputs()) == 32
 
-    def collated(*args, real=collated):
-        assert (batch := real(*args)).is_pinned()
-        return batch
+
+def test_copies_on_one_node_take_their_gpus_by_their_local_rank(task):
+    main, job = MAIN.format("Model", "already_split=False"), {"WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2}
+    copies = [task(main, ON_OWN_GPU, INIT, CONTEXTS, **job, RANK=3 - i, LOCAL_RANK=i) for i in range(2)]
+    assert [contexts(copy) for copy in copies] == [["", "0"], ["", "1"]]
+
+
+def test_a_module_on_the_callers_gpu_reaches_each_workers_own_with_its_plain_tensors(task):
+    assert contexts(task(MAIN.format("Model()", "nprocs=2"), ON_OWN_GPU, INIT, CONTEXTS)) == ["0", "0", "1"]
+
+
+def test_nothing_goes_to_a_gpu_straight_from_mapped_memory(task):
+    top = """
+    def is_mapped(address):
+        regions = re.findall(r"(\\w+)-(\\w+) .*(?:memfd:|/tmp/tmp)", Path("/proc/self/maps").read_text())
+        return any(int(first, 16) <= address < int(last, 16) for first, last in regions)
+    def watching(real):
+        def to(source, *args, **options):
+            moved = real(source, *args, **options)
+            if source.device.type == "cpu" and moved.device.type == "cuda":
+                emit("moved", mapped=is_mapped(source.data_ptr()))
+            return moved
+        return to
+    torch.Tensor.to, torch.UntypedStorage.to = watching(torch.Tensor.to), watching(torch.UntypedStorage.to)
     """
-    for index in range(64):
-        (tmp_path / f"{index}.png").touch()
-    script = edited_copy(INFER, tmp_path, CONTEXTS, edit)
-    run = launch.spawn(2, script, "--inputs=.", "--shared=b", "--readers=2", "--batch-size=2").succeeds()
-    assert sorted(line["on"] for line in records(run.out, "contexts")) == ["", "0", "1"]
-    assert records(run.out, "done")[0]["written"] == "64"
-    assert torch.load(tmp_path / "outputs/0.png.pt").is_cpu
+    run = task("go([], Model(), torch.ones(3), device='cuda')", init=INIT, top=top).succeeds()
+    assert [line["mapped"] for line in records(run.out, "moved")] == ["False"] * 6
 
 
-@pytest.mark.gpu(2)
-def test_a_callers_model_may_be_on_a_gpu_and_the_devices_error_names_the_input(launch):
-    program = """
-    import ctypes, os, torch
-    from multi_gpu_inference import Stop, run
+def test_a_write_to_b_on_the_gpu_fails_the_run(task):
+    task("go(numbers(), Model, torch.ones(1), device='cuda')", "b.copy_(a[0]); return a").refuses("wrote to b")
+    assert not outputs()
 
-    class Centred(torch.nn.Linear):
-        def __init__(self):
-            super().__init__(3, 3, device="cuda:0")
-            self.mean, self.sizes = torch.ones(3, device="cuda:0"), torch.ones(1)
 
-        def forward(self, a):
-            assert self.mean.device == a.device and self.sizes.is_cpu
-            return super().forward(a - self.mean)
-
-    class FailsLate(torch.nn.Module):
-        def forward(self, a):
-            output = a[:, torch.full([1], 9, device=a.device)]  # out of range, which the next wait reports
-            if "PRETEND_GPUS" in os.environ:
-                ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "pretend_fail_sync").value = 710
-            return output
-
-    def in_a_cycle():  # as a model with hooks often is
-        model = Centred()
-        vars(model)["itself"] = model
-        return model
-
-    def once_the_gpu_is_free():
-        assert torch.cuda.memory_reserved(0) == 0
-        yield from inputs
-
-    if __name__ == "__main__":
-        inputs = [(f"input{index}", torch.ones(3)) for index in range(16)]
-        assert run(once_the_gpu_is_free(), None, "b", model=in_a_cycle, nprocs=2, batch_size=1)["written"] == 16
-        for folder, model, device in ("a", Centred(), "cuda"), ("c", Centred(), "cpu"):
-            assert run(inputs, None, folder, model=model, device=device, nprocs=2, batch_size=1)["written"] == 16
-        run(inputs[7:8], None, "d", model=FailsLate(), nprocs=1)
+def test_an_error_that_the_gpu_reports_late_names_its_own_inputs(task):
+    forward = """
+    import ctypes
+    output = a[:, torch.full([1], 9, device=a.device)]  # out of range, which the next wait reports
+    if "PRETEND_GPUS" in os.environ:
+        ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "pretend_fail_sync").value = 710
+    return output
     """
-    launch.program(program).fails("device-side assert", "The inputs were: input7")
+    task("go(numbers(), Model, device='cuda', batch_size=1)", forward).fails("device-side assert", "were: n0\n")
 
 
-@pytest.mark.parametrize(("write", "sound_outputs"), [("b.copy_(a[0])", 2), ("b.data.copy_(a[0])", 0)])
-def test_a_model_that_writes_to_b_on_the_gpu_fails_the_run(launch, tmp_path, write, sound_outputs):
-    program = f"""
-    import torch
-    from multi_gpu_inference import run
-
-    class Writer(torch.nn.Module):
-        def forward(self, a, b):
-            if a.cpu()[0] == 2:
-                {write}
-            return a
-
-    if __name__ == "__main__":
-        inputs = [(str(index), torch.full([1], index)) for index in range(4)]
-        run(inputs, torch.tensor([0]), "out", model=Writer(), nprocs=1, batch_size=1)
-    """
-    launch.program(program).fails("wrote to b in place")
-    assert len(list(tmp_path.glob("out/*.pt"))) == sound_outputs
+def test_rows_get_each_workers_gpu(rows):
+    model = "assert device == torch.ones(1).cuda().device\nmeet(2)\nreturn [str(device)] * len(rows)"
+    rows(range(16), "--batch-size=1", model=model, env={"CUDA_VISIBLE_DEVICES": "0,1"}).succeeds()
+    assert all(f"cuda:{index}" in Path("out.jsonl").read_text() for index in range(2))

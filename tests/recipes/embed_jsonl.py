@@ -7,9 +7,9 @@ sbatch --nodes=2 run_slurm.sh embed_jsonl.py texts.jsonl vectors.npy    # or und
 Row i belongs to the i-th line that is not blank. It is the mean over that text's tokens, at unit
 length, as the default model expects: edit Embedder for one that pools otherwise.
 
-The work is kept in vectors.shards/, in files that are named by a hash of their texts. So a rerun
-redoes only the shards whose lines have changed or moved, and can't use a stale one. After a change
-to the model or to this file's code, it stops. Delete that folder once you need no rerun.
+The work is kept in vectors.shards/, in files that are named by a hash of their texts. So --resume
+does only the shards that are missing, or whose lines have changed or moved. After a change to the
+model or to this file's code, it stops. Delete that folder once you need no resume.
 """
 
 import argparse
@@ -57,10 +57,7 @@ def shards(path: Path, size: int, order: list[tuple[str, int]]) -> Iterator[tupl
 
 
 def tokenize(tokenizer: Any, inputs: list[list[str]], batch_size: int) -> list[Any]:
-    """run() gives one shard at a time. This cuts it into padded batches.
-
-    run() lets a rerun change a setting that is named batch_size.
-    """
+    """Cuts run()'s one shard into padded batches. A resume may change what is named batch_size."""
     (texts,) = inputs
     batches = (texts[first : first + batch_size] for first in range(0, len(texts), batch_size))
     options = {"padding": True, "truncation": True, "max_length": MAX_TOKENS}
@@ -101,7 +98,8 @@ def main() -> None:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--shard-size", type=at_least(1), default=4096, help="lines in a shard")
     parser.add_argument("--batch-size", type=at_least(1), default=64, help="lines per model call")
-    parser.add_argument("--force", action="store_true", help="keep the shards of another model")
+    parser.add_argument("--resume", action="store_true", help="keep the shards that are there")
+    parser.add_argument("--force", action="store_true", help="resume although the task has changed")
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     folder = args.matrix.with_suffix(".shards")
@@ -109,7 +107,7 @@ def main() -> None:
     inputs = shards(args.texts, args.shard_size, order)
     model = functools.partial(Embedder, args.model)
     collate = functools.partial(tokenize, tokenizer, batch_size=args.batch_size)
-    options = {"batch_size": 1, "already_split": False, "force": args.force}
+    options = {"batch_size": 1, "already_split": False, "resume": args.resume, "force": args.force}
     counts = run(inputs, None, folder, model=model, collate=collate, **options)
     if not order:
         raise Stop(f"{args.texts} has no lines.")
@@ -118,13 +116,8 @@ def main() -> None:
     is_complete = all(path.exists() and path.stat().st_size for path in paths)
     if is_complete:
         join(folder, order, args.matrix)
-    emit(
-        "done",
-        rows=sum(length for _, length in order),
-        shards_written=counts["written"],
-        shards_skipped=counts["skipped"],
-        joined=is_complete,
-    )
+    done = {"shards_written": counts["written"], "shards_skipped": counts["skipped"]}
+    emit("done", rows=sum(length for _, length in order), **done, joined=is_complete)
 
 
 if __name__ == "__main__":

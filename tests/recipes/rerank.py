@@ -3,7 +3,7 @@
 pip install transformers
 python rerank.py "how do tides work?" documents scores
 
-The query is `b`, so the folder of scores is tied to it: a rerun scores only new and edited
+The query is `b`, so the folder of scores is tied to it: --resume scores only new and edited
 documents, and another query needs a folder of its own. Documents are UTF-8, and are cut at the
 model's limit. The model must give one score for a pair.
 """
@@ -48,25 +48,18 @@ def main() -> None:
     parser.add_argument("scores", type=Path)
     parser.add_argument("--model", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     parser.add_argument("--top", type=at_least(1), default=10, help="documents to print")
-    parser.add_argument("--force", action="store_true", help="keep the scores of another model")
+    parser.add_argument("--resume", action="store_true", help="keep the scores that are there")
+    parser.add_argument("--force", action="store_true", help="resume although the task has changed")
     args = parser.parse_args()
     if find_job().world_size > 1:
         raise Stop("a ranking needs all scores. Start one copy: it uses every GPU of its machine.")
     inputs = [(path.name, path) for path in sorted(args.documents.glob("[!.]*.[tT][xX][tT]"))]
     if not inputs:
         raise Stop(f"there are no .txt files in {args.documents}.")
-    counts = run(
-        inputs,
-        args.query,
-        args.scores,
-        model=functools.partial(CrossEncoder, args.model),
-        load=load,
-        collate=list,
-        encode=encode,
-        suffix=".score",
-        total=len(inputs),
-        force=args.force,
-    )
+    model = functools.partial(CrossEncoder, args.model)
+    options = {"load": load, "collate": list, "encode": encode, "suffix": ".score"}
+    options |= {"total": len(inputs), "resume": args.resume, "force": args.force}
+    counts = run(inputs, args.query, args.scores, model=model, **options)
     scores = {name: float((args.scores / f"{name}.score").read_text()) for name, _ in inputs}
     for name in sorted(scores, key=scores.__getitem__, reverse=True)[: args.top]:
         emit(score=f"{scores[name]:.4f}", document=name)

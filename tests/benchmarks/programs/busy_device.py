@@ -1,15 +1,13 @@
-"""How busy one worker keeps its device on JPEGs: busy_device.py FOLDER calibrate|ours|one_reader|loader [SECONDS].
+"""How busy one worker keeps its device on JPEGs: busy_device.py FOLDER calibrate|loader|READERS [SECONDS].
 
 With a GPU, the model is a ResNet-50. Without one, the device is simulated: it sleeps for SECONDS a batch.
 `calibrate` prints what the device takes for a batch: for the simulated one, as long as one thread takes to decode it.
-With SECONDS of 0, it is paced instead: it sleeps for the CPU time that this very batch took to decode.
 """
 
 import sys
 import time
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 import torch
@@ -24,13 +22,8 @@ DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
 
 
 def load(path: Path) -> Tensor:
-    """The first pixel's three bytes hold the microseconds that this took."""
-    began = time.thread_time_ns()
     with Image.open(path) as image:
-        pixels = np.array(image.resize((224, 224)))
-    tensor = torch.from_numpy(pixels).permute(2, 0, 1)
-    pixels[0, 0] = tuple(((time.thread_time_ns() - began) // 1000).to_bytes(3))
-    return tensor
+        return torch.from_numpy(np.array(image.resize((224, 224)))).permute(2, 0, 1)
 
 
 class Model(nn.Module):
@@ -45,9 +38,8 @@ class Model(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if DEVICE.type == "cuda":
             return self.resnet(images / 255)
-        seconds = self.seconds or sum(map(int.from_bytes, images[:, :, 0, 0].tolist())) / 1e6
-        time.sleep(seconds)
-        return torch.full((len(images), 1000), seconds)
+        time.sleep(self.seconds)
+        return torch.zeros(len(images), 1000)
 
 
 class Photos(Dataset):
@@ -82,7 +74,7 @@ def loader(paths: list[Path], seconds: float) -> float:
     return len(paths) / (time.time() - began)
 
 
-def ours(paths: list[Path], seconds: float, readers: int = 2) -> float:
+def ours(paths: list[Path], seconds: float, readers: int) -> float:
     inputs, model = [(path.name, path) for path in paths], partial(Model, seconds)
     counts = run(inputs, None, "outputs", model=model, load=load, nprocs=1, batch_size=BATCH, readers=readers)
     return counts["items_per_s"]
@@ -94,6 +86,5 @@ if __name__ == "__main__":
         emit("done", seconds=calibrate(paths))
     else:
         seconds = float(sys.argv[3])
-        speed = {"ours": ours, "one_reader": partial(ours, readers=1), "loader": loader}[sys.argv[2]](paths, seconds)
-        seconds = seconds or fmean(torch.load(path)[0].item() for path in Path("outputs").glob("*.pt"))
+        speed = loader(paths, seconds) if sys.argv[2] == "loader" else ours(paths, seconds, int(sys.argv[2]))
         emit("done", items_per_s=speed, busy=speed * seconds / BATCH)
