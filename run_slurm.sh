@@ -24,12 +24,50 @@ die() { say "$@"; exit 1; }
 warned=
 trap 'warned=1' USR1
 trap : TERM # on scancel and preemption, stay until the ranks have saved
-# A job that was submitted by another job's task inherits that task's variables.
-[[ -z $RANK ]] || unset MASTER_ADDR TORCHELASTIC_RUN_ID TORCHELASTIC_USE_AGENT_STORE
-# They may bind it to CPUs that this job doesn't have, and srun would fail. Slurm's own binding comes with
-# its parts in further variables, which tells it from one that you ask for.
-[[ $SLURM_CPU_BIND != *,"$SLURM_CPU_BIND_TYPE$SLURM_CPU_BIND_LIST" ]] || unset SLURM_CPU_BIND
-unset "${!SLURM_CPU_BIND_@}"
+
+# Prints fields of Slurm's record of this job, each followed by |. `scontrol show job` would mix the job's name and
+# comment in with them. One task of a job array has the array's own id, which lists all of its tasks, so pick our line.
+record() (
+    unset "${!SQUEUE_@}" SLURM_TIME_FORMAT # your own defaults could hide the job, or change a field
+    squeue --noheader --jobs="$SLURM_JOB_ID" --Format="JobID:|$(printf ',%s:|' "$@")" | sed -n "s/^$SLURM_JOB_ID|//p"
+)
+
+# A job that is submitted from inside another inherits that job's variables, and Slurm replaces only some. srun would
+# take the rest for requests, and a script would take the other job's restart for its own, and resume. So a variable
+# stays only if it can't be another job's. To give srun any other, export it at the marked line below.
+forget_other_jobs() {
+    local name tasks cpus sharing per_node per_gpu per_task binding restarts array_index
+    IFS='|' read -r tasks cpus sharing per_node per_gpu per_task binding restarts array_index _ <<<"$(
+        record NumTasks NumCPUs OverSubscribe NTPerNode cpus-per-tres tres-per-task tres-bind RestartCnt ArrayTaskID
+    )"
+    [[ -n $tasks ]] || die "squeue did not find job $SLURM_JOB_ID."
+
+    # You may set these three yourself. They are another job's if they came with a rank, or with Slurm's own parts.
+    [[ -z $RANK ]] || unset MASTER_ADDR OMP_NUM_THREADS
+    [[ $SLURM_CPU_BIND != *,"$SLURM_CPU_BIND_TYPE$SLURM_CPU_BIND_LIST" ]] || unset SLURM_CPU_BIND
+    for name in "${!SLURM_@}" "${!SRUN_@}" "${!TORCHELASTIC_@}" {GROUP,ROLE}_{RANK,WORLD_SIZE} ROLE_NAME; do
+        case ${name#SLURM_} in
+        # Settings of yours, or of your site.
+        CONF* | CPU_BIND | EXACT | HINT | MPI_TYPE | SPANK_* | TMPDIR) true ;;
+        # Slurm writes these anew for every job.
+        JOB_ID | JOB_NAME | JOB_NODELIST | JOB_NUM_NODES | JOB_CPUS_PER_NODE | JOB_PARTITION) true ;;
+        JOBID | NODELIST | NNODES | CPUS_ON_NODE | CLUSTER_NAME | SUBMIT_*) true ;;
+        # And these, if the record shows that this job has any.
+        ARRAY_*) [[ $array_index != N/A ]] ;;
+        CPUS_PER_GPU) [[ $per_gpu != N/A ]] ;;
+        GPUS_PER_TASK | TRES_PER_TASK) [[ $per_task != N/A ]] ;;
+        GPU_BIND | TRES_BIND) [[ $binding != N/A ]] ;;
+        NTASKS_PER_NODE) ((per_node > 0)) ;;
+        RESTART_COUNT) ((restarts > 0)) ;;
+        # An inherited count becomes 1, which would keep the tasks from the CPUs of --exclusive or --cpus-per-gpu.
+        CPUS_PER_TASK) ((SLURM_CPUS_PER_TASK > 1)) || [[ $sharing != NO && $per_gpu == N/A ]] ;;
+        *) false ;;
+        esac || unset "$name"
+    done
+    export SLURM_NTASKS=$tasks
+    ((tasks <= cpus)) || export SLURM_OVERCOMMIT=1
+}
+forget_other_jobs
 
 not_activated() { die "the environment failed to activate, so the job stops here."; }
 trap '((${#BASH_SOURCE[@]} > 1)) || not_activated' ERR # a sourced file may have harmless failures of its own
@@ -52,7 +90,7 @@ ask='import os, socket
 if os.environ["SLURM_PROCID"] == "0":
     print(os.environ["SLURMD_NODENAME"], socket.gethostname(), socket.create_server(("", 0)).getsockname()[1])'
 read -r node host port <<<"$(SLURM_OVERLAP=1 "${srun[@]}" "$python" -c "$ask")"
-[[ -n $port ]] || die "srun could not start $python. With a --gpus option, add --gres=none."
+[[ -n $port ]] || die "srun could not start $python: see its error above."
 if [[ -n $MASTER_ADDR ]]; then
     say "rank 0 runs on $node, and the others will look for it at your MASTER_ADDR, $MASTER_ADDR."
 elif [[ $(scontrol show node "$node" 2>&1) =~ NodeAddr=([^[:space:]]+) ]]; then
@@ -70,7 +108,8 @@ task() {
     IFS=, read -ra ranks <<<"$SLURM_GTIDS"
     IFS=, read -ra visible <<<"$CUDA_VISIBLE_DEVICES"
     ((gpus == 0 || gpus == ${#ranks[@]})) ||
-        die "$SLURMD_NODENAME has ${#ranks[@]} task(s) for $gpus GPU(s). Use --gres=gpu:N with --ntasks-per-node=N."
+        die "$SLURMD_NODENAME has ${#ranks[@]} task(s) for $gpus GPU(s). Use --gres=gpu:N with --ntasks-per-node=N." \
+            "With a --gpus option, add --gres=none."
     export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID LOCAL_WORLD_SIZE=${#ranks[@]}
     export SLURM_NTASKS_PER_NODE=${#ranks[@]} # Lightning insists on it
     ((gpus == 0 || ${#visible[@]} != 1)) || LOCAL_RANK=0 # scripts use it as an index, and a bound task sees one GPU
@@ -93,8 +132,8 @@ status=$?
 
 # Exit codes can't tell a stop from a crash, so go by the warning, or by a preemption's grace time, in which
 # Slurm would count the exit as a failure. A job that was cancelled or already requeued is no longer RUNNING.
-job=$(scontrol show job "$id")
-if [[ $job == *JobState=RUNNING* && (-n $warned || $job == *PreemptTime=[0-9]*) ]]; then
+IFS='|' read -r state preempted _ <<<"$(record State PreemptTime)"
+if [[ $state == RUNNING && (-n $warned || $preempted == [0-9]*) ]]; then
     if ((status == 0)); then
         say "not requeued: the script was told to stop, but exited 0 as if done. For Lightning, set STOP_SIGNAL=USR1."
     elif ((${SLURM_RESTART_COUNT:-0} < ${MAX_RESTARTS:-10})); then

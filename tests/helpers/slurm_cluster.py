@@ -51,6 +51,7 @@ class Cluster:
             "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
             "PreemptType": "preempt/partition_prio",
             "PreemptMode": "REQUEUE",
+            "KillWait": 5,
             "GresTypes": "gpu",
             "MailProg": "/bin/true",
         }
@@ -106,6 +107,12 @@ class Job:
         task = copy.copy(self)
         task.id = f"{self.id}_{index}"
         return task
+
+    def child(self):
+        """The job that this one has submitted."""
+        child = copy.copy(self)
+        child.id = re.search(r"Submitted batch job (\d+)", self.ends("COMPLETED").log)[1]
+        return child
 
     @property
     def log(self):

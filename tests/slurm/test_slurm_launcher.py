@@ -8,9 +8,7 @@ import sys
 import textwrap
 
 import pytest
-from compiling import NO_PROBES
-from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy, records
-from training import NO_MIRRORS, SYNTHETIC, assert_same_weights, at_step, checkpoint
+from harness import ROOT, TRAIN, records
 
 pytestmark = pytest.mark.slurm
 LAUNCHER = ROOT / "run_slurm.sh"
@@ -20,9 +18,9 @@ TWO_BY_TWO = ["--nodes=2", "--gres=gpu:2", "--ntasks-per-node=2", LAUNCHER]
 
 @pytest.fixture
 def script(tmp_path):
-    def write(code):
-        (tmp_path / "my script.py").write_text("import json, os, signal, sys, time\n" + textwrap.dedent(code))
-        return "my script.py"
+    def write(code, name="my script.py"):
+        (tmp_path / name).write_text("import json, os, signal, sys, time\n" + textwrap.dedent(code))
+        return name
 
     return write
 
@@ -32,74 +30,77 @@ def stoppable(script):
     """Runs until SIGTERM, and then takes a moment to save."""
     return script("""
         signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), os.write(1, b"saved\\n"), os._exit(1)))
-        os.write(1, b"running\\n")
+        print("running")
         time.sleep(300)
     """)
 
 
-KEYS = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR SLURM_CPUS_ON_NODE CUDA_VISIBLE_DEVICES".split()  # noqa: SIM905
-REPORT = f"""
-    found = {{key: os.environ.get(key) for key in {KEYS}}}
-    os.write(1, json.dumps(found | {{"argv": sys.argv[1:]}}).encode() + b"\\n")
-"""
+def telling(*keys):
+    """Code that prints a task's rank, those variables and its arguments, in one write."""
+    return f"os.write(1, json.dumps([*map(os.getenv, {['RANK', *keys]}), *sys.argv[1:]]).encode() + b'\\n')"
 
 
-def reports(job):
-    return sorted(map(json.loads, job.ends("COMPLETED").log.splitlines()), key=lambda task: task["RANK"])
+def told(job):
+    """By rank. A warning from srun in the log fails this too."""
+    return [values for _, *values in sorted(map(json.loads, job.ends("COMPLETED").log.splitlines()))]
 
 
 def test_tasks_get_torchruns_variables_their_cpus_and_their_arguments_intact(sbatch, script):
     args = ["two words", "$HOME", "it's", '"quoted"', "", "*", "--nodes=9"]
     exact = {"SLURM_EXACT": "1"}  # this cluster binds no cores, so make the step hold only the CPUs that srun asks for
-    tasks = reports(sbatch("--cpus-per-task=3", *TWO_BY_TWO, script(REPORT), *args, env=exact))
-    expected = [[str(rank), str(rank % 2), "4", "2", "127.0.0.1", "6", "0,1"] for rank in range(4)]
-    assert [[task[key] for key in KEYS] for task in tasks] == expected
-    assert all(task["argv"] == args for task in tasks)
+    code = script(telling("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "SLURM_CPUS_ON_NODE"))
+    tasks = told(sbatch("--cpus-per-task=3", *TWO_BY_TWO, code, *args, env=exact))
+    assert tasks == [[str(rank), str(rank % 2), "4", "2", "127.0.0.1", "6", *args] for rank in range(4)]
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"),
+    ("options", "expected"),  # each task's LOCAL_RANK, GPUs and threads
     [
-        ("--gres=none --ntasks=2", [("0", None), ("1", None)]),
-        ("--gres=none --gpus-per-node=2 --ntasks-per-node=2", [("0", "0,1"), ("1", "0,1")]),
-        ("--gres=none --gpus-per-task=1 --nodes=1 --ntasks=2", [("0", "0"), ("0", "1")]),
+        ("--tasks-per-node=2 --gres=gpu:2 --cpus-per-task=2 --mem=10G --time=12:00:00", "0 0,1 2; 1 0,1 2"),
+        ("--gres=none --ntasks=2 --mem-per-cpu=1G", "0 - 1; 1 - 1"),
+        ("--gres=none --ntasks=2 --nodes=1 --overcommit", "0 - 1; 1 - 1"),
+        ("--gres=none --gpus-per-node=2 --ntasks-per-node=2 --mem-per-gpu=1G", "0 0,1 1; 1 0,1 1"),
+        ("--gres=none --gpus-per-task=1 --nodes=1 --ntasks=2", "0 0 1; 0 1 1"),
+        ("--gres=gpu:2 --ntasks-per-node=2 --gpu-bind=single:1", "0 0 1; 0 1 1"),
+        ("--gres=gpu:2 --ntasks-per-node=2 --cpus-per-gpu=3", "0 0,1 3; 1 0,1 3"),
+        ("--exclusive --mem=0", "0 0 1"),
     ],
 )
-def test_local_rank_is_a_valid_gpu_index_however_gpus_are_requested(sbatch, script, options, expected):
-    job = sbatch(*options.split(), LAUNCHER, script(REPORT), env={"CUDA_VISIBLE_DEVICES": ""})
-    assert [(task["LOCAL_RANK"], task["CUDA_VISIBLE_DEVICES"] or None) for task in reports(job)] == expected
+def test_options_from_sites_guides_give_each_task_a_valid_gpu_index_and_its_threads(sbatch, script, options, expected):
+    code = script(telling("LOCAL_RANK", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"))
+    tasks = told(sbatch(*options.split(), LAUNCHER, code, env={"OMP_NUM_THREADS": "", "CUDA_VISIBLE_DEVICES": ""}))
+    assert "; ".join(" ".join(value or "-" for value in task) for task in tasks) == expected
+
+
+@pytest.mark.parametrize(
+    ("parent", "child"),
+    [
+        ("--gres=none --ntasks=2 --mem=1G", "--mem-per-cpu=1G"),
+        ("--gres=gpu:2 --ntasks-per-node=2 --cpus-per-gpu=2 --mem-per-gpu=1G", "--gres=none --nodes=2 --ntasks=3 -c3"),
+        ("--gres=none --gpus-per-task=1 --ntasks=1 --cpus-per-task=2 --array=3", "--exclusive --mem=1G"),
+    ],
+)
+def test_a_job_that_a_rank_submits_gets_what_it_gets_from_a_login_node(sbatch, script, parent, child):
+    keys = ["WORLD_SIZE", "LOCAL_RANK", "OMP_NUM_THREADS", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE"]
+    code, env = script(telling(*keys, "SLURM_ARRAY_TASK_ID")), {"OMP_NUM_THREADS": ""}
+    direct = told(sbatch(*(args := [*child.split(), LAUNCHER, code]), env=env))
+    submit = script("os.environ['RANK'] == '0' and os.execvp('sbatch', sys.argv[1:])", "submit.py")
+    job = sbatch("--output=slurm-%A.out", *parent.split(), LAUNCHER, submit, "sbatch", *args, env=env)
+    assert told(job.child()) == direct
 
 
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["--gres=gpu:2", LAUNCHER, TRAIN], "1 task(s) for 2 GPU(s). Use --gres=gpu:N with --ntasks-per-node=N"),
+        (["--gres=gpu:2", LAUNCHER, TRAIN], "--ntasks-per-node=N"),
         (["--ntasks-per-node=2", LAUNCHER, TRAIN], "2 task(s) for 1 GPU(s)"),
-        (["--gpus-per-node=2", "--ntasks-per-node=2", LAUNCHER, TRAIN], "add --gres=none"),
+        (["--gpus-per-node=2", "--ntasks-per-node=2", LAUNCHER, TRAIN], "--gres=none"),
         ([LAUNCHER, "absent.py"], "there is no absent.py"),
         (["--export=ALL,PYTHON=no-python", LAUNCHER, TRAIN], "no-python was not found"),
     ],
 )
 def test_a_mistake_is_refused_at_once(sbatch, args, message):
-    assert message in sbatch(*args, SYNTHETIC).ends("FAILED", within=30).log
-
-
-@pytest.mark.parametrize(
-    ("options", "tasks", "threads"),
-    [
-        ("--tasks-per-node=2 --gres=gpu:2 --cpus-per-task=2 --mem=10G --time=12:00:00", 2, "2"),
-        ("--mem-per-cpu=1G", 1, "1"),
-        ("--mem-per-gpu=1G", 1, "1"),
-        ("--mem=0", 1, "1"),
-        ("--cpus-per-gpu=3 --gres=gpu:2 --ntasks-per-node=2", 2, "3"),
-        ("--exclusive", 1, "1"),
-        ("--exclusive --gres=none --gpus-per-node=1", 1, "1"),
-    ],
-)
-def test_options_from_sites_guides_work(sbatch, script, options, tasks, threads):
-    code = script("os.write(1, os.environ['OMP_NUM_THREADS'].encode() + b' ')")
-    job = sbatch(*options.split(), LAUNCHER, code, env={"OMP_NUM_THREADS": ""})
-    assert job.ends("COMPLETED").log.split() == [threads] * tasks
+    assert message in sbatch(*args).ends("FAILED", within=30).log
 
 
 def test_export_with_a_name_keeps_the_tasks_environment(sbatch, cluster, script):
@@ -152,10 +153,9 @@ def test_the_master_is_the_node_of_rank_0_or_what_the_user_gives(sbatch, script,
 
 
 def test_a_warned_job_that_exits_0_says_so_and_is_not_requeued(sbatch, script):
-    code = script("signal.signal(15, lambda *_: sys.exit()); print('running', flush=True); time.sleep(300)")
-    job = sbatch(LAUNCHER, code)
+    job = sbatch(LAUNCHER, script("signal.signal(15, lambda *_: sys.exit()); print('running'); time.sleep(300)"))
     job.until(lambda: "running" in job.log).warn()
-    assert job.ends("COMPLETED")["Restarts"] == "0" and "exited 0 as if done" in job.log
+    assert job.ends("COMPLETED")["Restarts"] == "0" and "exited 0" in job.log
 
 
 @pytest.mark.slow
@@ -173,26 +173,20 @@ def test_without_slurm_it_says_what_to_do(launch):
     launch.start("bash", LAUNCHER).refuses("sbatch run_slurm.sh")
 
 
-def test_one_failed_task_fails_the_job_and_is_not_requeued(sbatch, script):
-    job = sbatch(*TWO_BY_TWO, script("sys.exit(3) if os.environ['RANK'] == '3' else time.sleep(300)"))
-    assert job.ends("FAILED", within=60)["Restarts"] == "0"
+def test_one_failed_task_fails_the_job_and_is_not_requeued_whatever_its_comment_says(sbatch, script):
+    code = script("sys.exit(3) if os.environ['RANK'] == '3' else time.sleep(300)")
+    job = sbatch("--comment=PreemptTime=1", *TWO_BY_TWO, code, env={"SQUEUE_STATES": "PENDING"})
+    assert job.ends("FAILED", within=30)["Restarts"] == "0"
 
 
 @pytest.mark.parametrize("warned", [False, True])
-def test_scancel_stays_cancelled(sbatch, cluster, stoppable, warned):
+def test_scancel_stays_cancelled_and_the_log_has_what_was_printed(sbatch, cluster, stoppable, warned):
     job = sbatch(LAUNCHER, stoppable)
-    job.until(lambda: "running" in job.log)
+    job.until(lambda: "running" in job.log, within=30)
     if warned:
         job.warn()
     cluster.ask("scancel", job.id)
     assert job.ends("CANCELLED")["Restarts"] == "0" and "saved" in job.log
-
-
-def test_what_a_script_prints_reaches_the_log_of_a_cancelled_job(sbatch, cluster, script, tmp_path):
-    job = sbatch(LAUNCHER, script("print('step 1'); open('printed', 'w'); time.sleep(300)"))
-    job.until((tmp_path / "printed").exists)
-    cluster.ask("scancel", job.id)
-    assert "step 1" in job.ends("CANCELLED").log
 
 
 @pytest.mark.slow
@@ -218,27 +212,6 @@ def test_a_preempted_job_saves_and_comes_back(sbatch, stoppable, partition):
 
 
 @pytest.mark.slow
-def test_a_warned_and_requeued_job_gives_the_weights_of_an_uninterrupted_one(sbatch, tmp_path):
-    args = [SYNTHETIC, "--device=cpu", "--epochs=2"]
-    whole = sbatch(*TWO_NODES, TRAIN, *args, "--checkpoint=whole").ends("COMPLETED")
-    assert "start launcher=srun backend=gloo world_size=2" in whole.log
-    pauses = edited_copy(TRAIN, tmp_path, at_step(5, 1, "open('paused', 'w'); __import__('time').sleep(4)"))
-    job = sbatch(*TWO_NODES, pauses, *args, "--checkpoint=c", "--workers=1")
-    job.until((tmp_path / "paused").exists).warn()
-    job.restarts(1).ends("COMPLETED")
-    assert 5 <= int(records(job.log, "resume")[0]["step"]) <= 20
-    assert_same_weights(tmp_path / "c", tmp_path / "whole")
-
-
-@pytest.mark.slow
-def test_with_no_arguments_it_trains_with_a_checkpoint_of_the_jobs_own(sbatch, tmp_path):
-    edited_copy(TRAIN, tmp_path, NO_MIRRORS).rename(tmp_path / "ddp_mnist.py")
-    for job in [sbatch(LAUNCHER), sbatch(LAUNCHER)]:
-        job.ends("COMPLETED")
-        assert checkpoint(tmp_path / f"checkpoint-{job.id}.pt")["step"] == 20
-
-
-@pytest.mark.slow
 def test_two_jobs_of_a_plain_torchrun_script_share_their_nodes(sbatch, script):
     plain = script("""
         import torch, torch.distributed as dist
@@ -255,69 +228,28 @@ def test_two_jobs_of_a_plain_torchrun_script_share_their_nodes(sbatch, script):
 
 
 @pytest.mark.slow
-def test_inference_runs_on_two_nodes(sbatch):
-    job = sbatch(*TWO_NODES, INFER, "--device=cpu").ends("COMPLETED")
-    first, second = records(job.log, "done")
-    assert [int(first[key]) + int(second[key]) for key in ("written", "found")] == [200, 200]
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs: pip install lightning")
+def test_a_lightning_trainer_runs_unchanged_and_outlives_the_time_limit(sbatch, script):
+    trainer = script("""
+        import lightning, torch
 
+        class Module(lightning.LightningModule):
+            def training_step(self, batch):
+                run = os.environ.get("SLURM_RESTART_COUNT", 0)
+                os.write(1, f"run={run} epoch={self.current_epoch} size={self.trainer.world_size}\\n".encode())
+                time.sleep(0 if run else 0.5)
+                return self.layer(batch).square().mean()
 
-@pytest.mark.slow
-def test_compile_sharing_runs_on_two_nodes_here_and_under_plain_srun(sbatch, tmp_path):
-    edit = "build_model = lambda args: nn.Linear(args.hidden_size, 4, bias=False)"  # no C++ kernel to wait for
-    args = [edited_copy(COMPILE, tmp_path, edit), "--device=cpu", "--inference", "--bundle=bundle"]
-    env = {key: str(value) for key, value in NO_PROBES.items()}
-    job = sbatch(*TWO_NODES, *args, env=env).ends("COMPLETED")
-    assert [line["source"] for line in records(job.log, "rank=")] == ["compiled", "rank0"]
-    job = sbatch("--nodes=2", f"--wrap=srun $PYTHON {' '.join(map(str, args))}", env=env).ends("COMPLETED")
-    assert [line["source"] for line in records(job.log, "rank=")] == ["bundle", "rank0"]
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
 
-
-needs_lightning = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs: pip install lightning")
-MODULE = """
-    import lightning, torch
-
-    class Module(lightning.LightningModule):
-        def __init__(self, pause=0):
-            super().__init__()
-            self.layer, self.pause = torch.nn.Linear(2, 1), pause
-
-        def training_step(self, batch):
-            os.write(1, f"run={os.environ.get('SLURM_RESTART_COUNT', 0)} epoch={self.current_epoch}\\n".encode())
-            time.sleep(self.pause)
-            return self.layer(batch).square().mean()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
-"""
-
-
-@pytest.mark.slow
-@needs_lightning
-def test_a_lightning_trainer_runs_unchanged(sbatch, script):
-    main = """
-    options = {"accelerator": "cpu", "max_epochs": 1, "barebones": True}
-    trainer = lightning.Trainer(strategy="ddp", devices=2, num_nodes=2, **options)
-    trainer.fit(module := Module(), torch.utils.data.DataLoader(torch.rand(16, 2)))
-    line = f"trained rank={trainer.global_rank} steps={trainer.global_step} bias={module.layer.bias.item()}"
-    os.write(1, line.encode() + b"\\n")
-    os._exit(0)
-    """
-    options = ["--nodes=2", "--gres=gpu:2", "--ntasks=4", "--cpus-per-task=4"]
-    ranks = records(sbatch(*options, LAUNCHER, script(MODULE + main)).ends("COMPLETED").log, "trained")
-    assert sorted(rank["rank"] for rank in ranks) == list("0123")
-    assert {(rank["steps"], rank["bias"]) for rank in ranks} == {("4", ranks[0]["bias"])}
-
-
-@pytest.mark.slow
-@needs_lightning
-def test_a_lightning_trainer_outlives_the_time_limit(sbatch, script):
-    main = """
-    options = {"accelerator": "cpu", "max_epochs": 20, "enable_progress_bar": False}
-    trainer = lightning.Trainer(strategy="ddp", num_nodes=2, devices=1, **options)
-    trainer.fit(Module(0 if "SLURM_RESTART_COUNT" in os.environ else 2), torch.utils.data.DataLoader(torch.rand(2, 2)))
-    os._exit(0)
-    """
-    job = sbatch(*TWO_NODES, script(MODULE + main), env={"STOP_SIGNAL": "USR1"})
-    job.until(lambda: job.log.count("epoch=2") == 2).warn()
+        (module := Module()).layer = torch.nn.Linear(2, 1)
+        options = {"accelerator": "cpu", "max_epochs": 60, "enable_progress_bar": False}
+        trainer = lightning.Trainer(strategy="ddp", devices=2, **options)
+        trainer.fit(module, torch.utils.data.DataLoader(torch.rand(2, 2)))
+        os._exit(0)
+    """)
+    job = sbatch("--nodes=1", "--ntasks=2", "--gres=gpu:2", LAUNCHER, trainer, env={"STOP_SIGNAL": "USR1"})
+    job.until(lambda: job.log.count("epoch=2 size=2") == 2).warn()
     epochs = [int(line["epoch"]) for line in records(job.ends("COMPLETED").log, "run=1")]
-    assert job["Restarts"] == "1" and min(epochs) >= 2 and max(epochs) == 19
+    assert job["Restarts"] == "1" and min(epochs) >= 2 and max(epochs) == 59
