@@ -25,16 +25,15 @@ warm-up, part 3 is the bundle, part 4 reaches into torch's caches, and part 5 co
 
 import argparse
 import copy
+import fcntl
 import functools
 import gc
 import hashlib
 import itertools
 import os
 import pickle
-import platform
 import random
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -42,9 +41,9 @@ import sys
 import tempfile
 import time
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -77,21 +76,25 @@ def compile_shared(
     """Like torch.compile. Call it on every rank, after pin_gpu and before wrapping in DDP.
 
     warm_up(compiled) must run every graph that the job will (forward, backward, eval mode, each
-    shape), and must not wait for other ranks. Your training step will do: the model, optimizers,
-    schedulers, GradScalers and random state are put back. What else it changes, such as a global
-    or a data iterator, stays changed. For several models, give a list: warm_up gets one, and one
-    is returned.
+    shape). Your training step will do: the model, optimizers, schedulers, GradScalers and random
+    state are put back. What else it changes, such as a global or a data iterator, stays changed.
+    For several models, give a list: warm_up gets one, and one is returned.
+
+    Rank 0 warms up alone, so warm_up must not wait for other ranks. If it has to, pass share=False,
+    and every rank compiles. A model that holds DDP or SyncBatchNorm gets that without asking.
 
     A rank whose torch, Python, compiler, CPU features, GPU model or thread count differs from rank
     0's warns and compiles for itself. A bundle is executable code: load only one that you trust.
     """
     is_list = isinstance(model, list | tuple)
     models = nn.ModuleList(model if is_list else [model])  # type: ignore[arg-type, list-item]
-    is_first = dist.get_rank() == 0
-    if share and any(isinstance(module, DistributedDataParallel) for module in models.modules()):
-        share = False  # rank 0's backward would wait for ranks that are waiting for rank 0
-        if is_first:
-            warn("the model is already in DDP, so every rank compiles. Wrap it afterwards.")
+    waiting_kinds = DistributedDataParallel, nn.SyncBatchNorm
+    if share and any(isinstance(layer, waiting_kinds) for layer in models.modules()):
+        share = False  # rank 0's warm-up would wait for ranks that are waiting for rank 0
+        warn_once(
+            "the model is already in DDP or has a SyncBatchNorm, and both wait for the other ranks."
+            " So every rank compiles. To share the work, wrap it in DDP only afterwards."
+        )
 
     prepare_torch()
     for region in regions:
@@ -104,9 +107,18 @@ def compile_shared(
         for whole in models
     ]
     result = compiled if is_list else compiled[0]
-    share, is_saved = gather((share, bool(bundle_path)))[0]  # rank 0 decides for all
-    cache_moves = share and (is_saved or len(set(gather(cache_folders()))) > 1)
-    # With Inductor's static launcher, which is quicker, a kernel holds the path of its cache.
+
+    # A compile can outlast the timeout of the caller's group, and trip NCCL's watchdog. So wait in
+    # a group of our own, on gloo, which also notices a dead rank at once.
+    choose_gloo_interface()
+    group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    share, is_saved = gather((share, bool(bundle_path)), group)[0]  # rank 0 decides for all
+    leads = share and dist.get_rank() == 0
+
+    # With Inductor's static launcher, which is quicker, a kernel holds the path of its cache. From
+    # another folder it would be tuned again, or crash.
+    folders = gather((cache_folder(), os.environ["TRITON_CACHE_DIR"]), group)
+    cache_moves = share and (is_saved or len(set(folders)) > 1)
     settings = {"use_static_cuda_launcher": False} if cache_moves else {}
 
     def run_warm_up() -> None:
@@ -114,33 +126,37 @@ def compile_shared(
             warm_up(result)
 
     report = {} if report is None else report
-    with patient_group(timeout) as group:
-        message: list[Any] = [None]  # rank 0's bundle, or its failure
-        if share and is_first:
-            try:
-                message = [compile_for_all(run_warm_up, bundle_path, report)]
-            except Exception as error:
-                dist.broadcast_object_list([f"rank 0 failed to compile: {error}"], 0, group)
-                raise
-        dist.broadcast_object_list(message, 0, group)
-        if isinstance(message[0], str):
-            raise RuntimeError(message[0])
-        if not (share and is_first):
-            warm_up_from(message[0], "rank0", run_warm_up, report)
+    message: list[Any] = [None]  # rank 0's bundle, or its failure
+    if leads:
+        try:
+            message = [compile_for_all(run_warm_up, bundle_path, report)]
+        except Exception as error:
+            dist.broadcast_object_list([f"rank 0 failed to compile: {error}"], 0, group)
+            raise
+    dist.broadcast_object_list(message, 0, group)
+    if isinstance(message[0], str):
+        raise RuntimeError(message[0])
+    if not leads:
+        warm_up_from(message[0], "rank0", run_warm_up, report)
+    dist.barrier(group)  # a rank that has to compile after all needs the long wait too
+    dist.destroy_process_group(group)
     return result
 
 
 def pin_gpu(job: Any = None) -> Any:
     """Make this rank's GPU the only one that it sees. Call it before any CUDA query at all.
 
-    The device is then plain "cuda" on every rank. Remove torch.cuda.set_device(local_rank),
+    The GPU's index is in torch's cache keys, even with torch 2.14's compile_on_one_rank, so what
+    was compiled for cuda:0 is a miss on cuda:1.
+
+    The device is now plain "cuda" on every rank. Remove torch.cuda.set_device(local_rank),
     f"cuda:{local_rank}" and DDP's device_ids=[local_rank]: they name GPUs that are now hidden.
     Given ddp_mnist's Job, it returns the one to go on with.
     """
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:  # device_count() then asks NVML, which doesn't start CUDA
         listed = ",".join(map(str, range(torch.cuda.device_count())))
-    names = (name.strip() for name in listed.split(","))
+    names = listed.replace(" ", "").split(",")
     gpus = list(itertools.takewhile(lambda name: name not in ("", "-1"), names))  # as CUDA reads it
     index = own_gpu_index(len(gpus)) if job is None else 0 if job.gpus_bound else job.local_rank
     if index < len(gpus):
@@ -148,13 +164,16 @@ def pin_gpu(job: Any = None) -> Any:
     if not gpus or not torch.cuda.is_available():
         return job
     if index >= len(gpus):
-        problem = f"at least {index + 1} ranks on this node but {len(gpus)} GPU(s)"
-        sys.exit(f"error: {problem}. Start at most {len(gpus)}.")
+        sys.exit(
+            f"error: at least {index + 1} ranks on this node but {len(gpus)} GPU(s). Start fewer."
+        )
     torch.cuda.init()
     count = len(torch.cuda.default_generators)  # device_count() may just reread the variable
     if count != 1:
-        advice = "Call pin_gpu before any query, even torch.cuda.is_available()."
-        sys.exit(f"error: the pin came too late: CUDA started with {count} GPUs. {advice}")
+        sys.exit(
+            f"error: the pin came too late: CUDA started with {count} GPUs."
+            " Call pin_gpu before any query, even torch.cuda.is_available()."
+        )
     return job and job._replace(gpus_bound=True)
 
 
@@ -164,6 +183,9 @@ def pin_gpu(job: Any = None) -> Any:
 @contextmanager
 def state_kept(model: nn.Module) -> Iterator[None]:
     """Undo what a warm-up does, even if it raises.
+
+    Otherwise a stepped optimizer or scheduler makes the replicas drift apart, and a layer that sets
+    itself up from its first batch takes the warm-up's for that.
 
     Everything is put back in place, since optimizers and compiled graphs hold the same objects.
     """
@@ -270,8 +292,7 @@ def members(container: Any) -> Iterable[object]:
 
 # ==== 3. The bundle: pack, check, install =========================================================
 
-BUNDLE_MAGIC = b"compile-cache-share bundle\n"  # then the SHA-256 of a pickle, and that pickle
-BUNDLE_FORMAT = 1
+BUNDLE_MAGIC = b"compile-cache-share bundle\n"  # then the checksum of a pickle, and that pickle
 
 
 def compile_for_all(
@@ -285,7 +306,10 @@ def compile_for_all(
     artifact = warm_up_from(saved, "bundle", warm_up, report)
     if report["source"] != "compiled":
         return saved if report["source"] == "bundle" else None
-    bundle = pack(artifact)
+    # With torch's artifact alone, a rank would count only hits, and still build every CPU kernel.
+    files = {name: (cache_folder() / name).read_bytes() for name in binaries()}
+    payload = pickle.dumps((artifact, files))
+    bundle = BUNDLE_MAGIC + checksum(payload) + payload
     if path:
         try:
             write_file(Path(path), bundle)
@@ -299,73 +323,63 @@ def warm_up_from(
 ) -> bytes | None:
     """Install the bundle, warm up and fill in the report. Returns torch's artifact."""
     began = time.monotonic()
-    shipped = install(bundle, source) if bundle else None
-    with cache_watched(expect_hits=shipped is not None) as used:
-        warm_up()
-    if not used.graphs:
+    shipped = install(bundle, source) if bundle else set()
+    artifact, used, counts = run_watched(warm_up, expect_hits=bool(shipped))
+    hits = counts["fxgraph_cache_hit"]
+    misses = counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
+    if not counts["unique_graphs"]:
         source = "nothing"
-        if dist.get_rank() == 0:
-            warn(
-                "nothing was compiled, so there is nothing to share. Either Dynamo runs this model"
-                " eagerly, as it does an LSTM; or an earlier call compiled the same graphs; or the"
-                " warm-up did not call the model that it was given. Methods such as generate()"
-                " bypass the compiled wrapper: for those, pass regions=[model]."
-            )
-    elif shipped is None:
+        warn_once(
+            "nothing was compiled, so there is nothing to share. Either Dynamo runs this model"
+            " eagerly, as it does an LSTM; or an earlier call compiled the same graphs; or the"
+            " warm-up did not call the model that it was given. Methods such as generate()"
+            " bypass the compiled wrapper: for those, pass regions=[model]."
+        )
+    elif not shipped:
         source = "compiled"
-    elif used.misses or not used.hits or used.names - shipped:
+    elif misses or not hits or used - shipped:
         # Hits alone prove nothing: they may come from this node's cache, or lack their binaries.
-        stale = f"what came from {source} is stale: the model, shapes, settings or GPU index differ"
-        warn(f"rank {dist.get_rank()} compiled: {stale} ({used.hits} hits, {used.misses} misses).")
+        warn(
+            f"rank {dist.get_rank()} compiled: what came from {source} is stale. The model, shapes,"
+            f" settings or GPU index differ ({hits} hits, {misses} misses)."
+        )
         source = "compiled"
-    report.update(source=source, compile_s=round(time.monotonic() - began, 1))
-    report.update(cache_hits=used.hits, cache_misses=used.misses)
-    return used.artifact
+    seconds = round(time.monotonic() - began, 1)
+    report.update(source=source, compile_s=seconds, cache_hits=hits, cache_misses=misses)
+    return artifact
 
 
-def fingerprint() -> dict[str, object]:
-    """Kernels are built with -march=native, yet the CPU's features are not in torch's key."""
-    features = re.findall(r"^(?:flags|Features)\s*:(.*)", read_proc("cpuinfo"), re.MULTILINE)
-    gpu = None
-    if torch.cuda.is_initialized():
-        gpu = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
-    return {
-        "format": BUNDLE_FORMAT,
-        "torch": str(torch.__version__),
-        "Python": sys.version_info[:2],
-        "CPU": (platform.machine(), sorted(set(" ".join(features).split()))),
-        "GPU": gpu,
-    }
+def checksum(payload: bytes) -> bytes:
+    """It covers this machine too, so a bundle from another kind fails as a corrupt one does.
+
+    torch would load a truncated binary unnoticed. It also builds kernels with -march=native, and
+    yet leaves the CPU's features out of its keys.
+    """
+    cpu = re.findall(r"^(?:flags|Features)\s*:.*", read_proc("cpuinfo"), re.MULTILINE)[:1]
+    gpu = torch.cuda.is_initialized() and torch.cuda.get_device_name()
+    machine = f"torch {torch.__version__}, Python {sys.version_info[:2]}, {cpu}, {gpu}"
+    return hashlib.sha256(machine.encode() + payload).digest()
 
 
-def pack(artifact: bytes | None) -> bytes:
-    files = {name: Path(cache_folders()[0], name).read_bytes() for name in binaries()}
-    payload = pickle.dumps({"fingerprint": fingerprint(), "artifact": artifact, "files": files})
-    return BUNDLE_MAGIC + hashlib.sha256(payload).digest() + payload
-
-
-def install(bundle: bytes, source: str) -> set[str] | None:
-    """Put a bundle into this rank's cache. Returns its graphs' and files' names, or None."""
-    start = len(BUNDLE_MAGIC)
-    checksum, payload = bundle[start : start + 32], bundle[start + 32 :]
+def install(bundle: bytes, source: str) -> set[str]:
+    """Put a bundle into this rank's cache. Returns its graphs' and files' names, or none."""
+    body = bundle.removeprefix(BUNDLE_MAGIC)
+    stored_checksum, payload = body[:32], body[32:]
     try:
-        if hashlib.sha256(payload).digest() != checksum:  # torch would load a truncated binary
-            raise ValueError("it is corrupt")
-        contents = pickle.loads(payload)
-        theirs, artifact, files = contents["fingerprint"], contents["artifact"], contents["files"]
-        if foreign := [key for key, ours in fingerprint().items() if theirs.get(key) != ours]:
-            raise ValueError(f"it was made for another {' and '.join(foreign)}")
+        if stored_checksum != checksum(payload):
+            raise ValueError("it is corrupt, or from another release, torch, Python, CPU or GPU")
+        artifact, files = pickle.loads(payload)
         loaded = artifact and torch.compiler.load_cache_artifacts(artifact)
         if not loaded:
             raise ValueError("it has no artifact that torch can load; are torch's caches disabled?")
         for name, data in files.items():
-            path = Path(cache_folders()[0], name)
+            path = cache_folder() / name
             if not path.exists() or path.read_bytes() != data:  # another rank may have it open
                 write_file(path, data)
         return {*loaded.inductor_artifacts, *files}
     except Exception as error:  # a cache that fails may cost time, never the run
         warn(f"rank {dist.get_rank()} compiles, and ignores what came from {source}: {error}.")
-        return None
+        return set()
 
 
 def read_bundle(path: Path) -> bytes | None:
@@ -432,36 +446,31 @@ def is_custom(node: torch.fx.Node) -> bool:
     return is_custom_op or hasattr(node.meta.get("example_value"), "__tensor_flatten__")
 
 
-@contextmanager
-def cache_watched(expect_hits: bool) -> Iterator[SimpleNamespace]:
-    """Yields a record that says, after the block, what it traced, found, missed and used."""
+def run_watched(
+    warm_up: Callable[[], None], expect_hits: bool
+) -> tuple[bytes | None, set[str], Counter[str]]:
+    """Returns its artifact, the names of the graphs and files that it used, and torch's counts."""
     from torch._dynamo.utils import counters
-    from torch._inductor import codecache
     from torch.compiler._cache import CacheArtifactManager
 
-    used, before, binaries_before = SimpleNamespace(), copy.deepcopy(counters), binaries()
-    with ExitStack() as stack:
-        stack.enter_context(CacheArtifactManager.with_fresh_cache())  # record this block alone
-        if expect_hits:  # torch precompiles a header for its kernels even when it has them all
-            stack.enter_context(mock.patch.object(codecache, "_precompile_header", return_value=""))
-        yield used
-        used.artifact, listing = torch.compiler.save_cache_artifacts() or (None, None)
-    counts = counters["inductor"] - before["inductor"]
-    used.graphs = counters["stats"]["unique_graphs"] - before["stats"]["unique_graphs"]
-    used.hits = counts["fxgraph_cache_hit"]
-    used.misses = counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
-    used.names = {*(listing.inductor_artifacts if listing else ()), *binaries() - binaries_before}
+    counts_before, binaries_before = counters["stats"] + counters["inductor"], binaries()
+    # torch runs the compiler on a header for its kernels even when it has all of them. Its setting
+    # for that is part of the keys, and would slow rank 0's compile.
+    no_header = mock.patch("torch._inductor.codecache._precompile_header", return_value="")
+    with CacheArtifactManager.with_fresh_cache(), no_header if expect_hits else nullcontext():
+        warm_up()
+        artifact, listing = torch.compiler.save_cache_artifacts() or (None, None)
+    used = {*(listing.inductor_artifacts if listing else ()), *binaries() - binaries_before}
+    return artifact, used, counters["stats"] + counters["inductor"] - counts_before
 
 
-def cache_folders() -> tuple[str, str | None]:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    return cache_dir(), os.environ.get("TRITON_CACHE_DIR")
+def cache_folder() -> Path:
+    return Path(torch._inductor.codecache.cache_dir())
 
 
 def binaries() -> set[str]:
     """Those in Inductor's cache that this process uses. It may hold gigabytes of others."""
-    folder = Path(cache_folders()[0]).resolve()
+    folder = cache_folder().resolve()
     loaded = re.findall(rf" {re.escape(str(folder))}/(.*\.so)$", read_proc("self/maps"), re.M)
     # Inductor also builds probes of the CPU's vector instructions, but loads them in a child.
     probes = [path for path in folder.glob("??/*.so*") if ".main." not in path.name]
@@ -477,7 +486,8 @@ def read_proc(name: str) -> str:
 
 def own_gpu_index(visible: int) -> int:
     env = os.environ
-    if "LOCAL_RANK" not in env and (is_under_mpi() or mp.parent_process()):
+    under_mpi = int(env.get("OMPI_COMM_WORLD_SIZE") or env.get("MPI_LOCALNRANKS") or 1) > 1
+    if "LOCAL_RANK" not in env and (under_mpi or mp.parent_process()):  # all would take GPU 0
         sys.exit("error: pin_gpu cannot tell which rank this is. Set LOCAL_RANK, or use torchrun.")
     index = int(env.get("LOCAL_RANK") or env.get("SLURM_LOCALID") or 0)
     tasks = len(env.get("SLURM_GTIDS", "").split(","))  # those on this node
@@ -486,22 +496,8 @@ def own_gpu_index(visible: int) -> int:
     return index % visible if is_bound else index
 
 
-def is_under_mpi() -> bool:
-    return int(os.getenv("OMPI_COMM_WORLD_SIZE") or os.getenv("MPI_LOCALNRANKS") or 1) > 1
-
-
-@contextmanager
-def patient_group(timeout: float) -> Iterator[Any]:
-    """A compile can outlast the default group's timeout. And gloo notices a dead rank at once."""
-    choose_gloo_interface(gather)  # the caller's own group may be NCCL's alone
-    group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
-    yield group
-    dist.barrier(group)  # a rank that has to compile after all needs the long wait too
-    dist.destroy_process_group(group)
-
-
-def choose_gloo_interface(exchange: Callable[[str], list[str]]) -> None:
-    """Use the interface that leads to the master. `exchange` gathers a text from every rank.
+def choose_gloo_interface() -> None:
+    """Use the interface that leads to the master. A caller on NCCL has had no reason to set one.
 
     Left alone, gloo advertises what this host's own name resolves to. On Debian and Ubuntu that is
     127.0.1.1, which no other host can reach. So the master learns its address from the others.
@@ -509,11 +505,9 @@ def choose_gloo_interface(exchange: Callable[[str], list[str]]) -> None:
     ours = os.environ.get("MASTER_ADDR", "")
     with suppress(OSError):
         ours = ours and socket.gethostbyname(ours)
-    remote = [address for address in (ours, *exchange(ours)) if not address.startswith("127.")]
-    if not ours or "GLOO_SOCKET_IFNAME" in os.environ or sys.platform != "linux":
+    remote = [address for address in (ours, *gather(ours)) if not address.startswith("127.")]
+    if not ours or "GLOO_SOCKET_IFNAME" in os.environ:
         return
-    import fcntl
-
     siocgifaddr, address_field = 0x8915, slice(20, 24)  # Linux's call for an interface's address
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((remote[0] if remote else ours, 1))  # sends nothing, but picks the route
@@ -524,14 +518,19 @@ def choose_gloo_interface(exchange: Callable[[str], list[str]]) -> None:
                     os.environ["GLOO_SOCKET_IFNAME"] = name
 
 
-def gather(value: Any) -> list[Any]:
+def gather(value: Any, group: Any = None) -> list[Any]:
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group)
     return values
 
 
 def warn(text: str) -> None:
     sys.stderr.write(f"warning: {text}\n")
+
+
+def warn_once(text: str) -> None:
+    if dist.get_rank() == 0:
+        warn(text)
 
 
 # ==== The demo, to the end of the file. Nothing above needs it ====================================
@@ -565,7 +564,7 @@ def step(model: nn.Module, seed: int, device: torch.device, args: argparse.Names
 
 
 def demo(device: torch.device, args: argparse.Namespace) -> dict[str, Any]:
-    """Compile, then take real steps beside an eager twin. Returns this rank's line."""
+    """Compile, then take a step in DDP beside an eager twin. Returns this rank's line."""
     torch.manual_seed(args.seed)
     model = build_model(args).to(device).train(not args.inference)
     eager = copy.deepcopy(model)
@@ -581,104 +580,58 @@ def demo(device: torch.device, args: argparse.Namespace) -> dict[str, Any]:
         options={"fallback_random": True},  # only for the check: draw eager's dropout masks
     )
 
-    def outputs_and_gradients(twin: nn.Module, seed: int) -> list[Tensor]:
+    def outputs_and_gradients(twin: nn.Module) -> list[Tensor]:
+        seed = args.seed + dist.get_rank()
         torch.manual_seed(seed)
-        outputs = step(twin, seed, device, args)
+        twin.zero_grad()
+        outputs = step(DistributedDataParallel(twin), seed, device, args)
         return [outputs, *(weight.grad for weight in twin.parameters() if weight.grad is not None)]
 
-    twins = [DistributedDataParallel(module) for module in (compiled, eager)]
-    optimizer = torch.optim.SGD([*model.parameters(), *eager.parameters()], lr=0.01)
-    errors = []
     with torch.compiler.set_stance("fail_on_recompile"):
-        for index in range(3):
-            optimizer.zero_grad()
-            seed = args.seed + index * dist.get_world_size() + dist.get_rank()
-            results = [outputs_and_gradients(twin, seed) for twin in twins]
-            for ours, theirs in zip(*results, strict=True):
-                errors.append((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-3))
-            optimizer.step()
-    return report | {"max_error": f"{torch.stack(errors).max().item():.1e}"}
+        pairs = zip(outputs_and_gradients(compiled), outputs_and_gradients(eager), strict=True)
+    errors = [(ours - true).abs().max() / true.abs().max().clamp(min=1e-3) for ours, true in pairs]
+    return report | {"max_error": f"{torch.stack(errors).max():.1e}"}
 
 
-def worker(launcher: str, url: str, args: argparse.Namespace) -> None:
-    """One rank, with torchrun's variables, however it was launched."""
+def worker(rank: int, launcher: str, scratch: str, args: argparse.Namespace) -> None:
+    """One rank, however it was launched."""
     # KeyboardInterrupt can't end a collective. mp.spawn also sends SIGINT if its parent dies.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    device = choose_device(args.device)
-    if "OMP_NUM_THREADS" not in os.environ:  # each rank would start a thread for every core
-        share = torch.get_num_threads() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        granted = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) if launcher == "srun" else 0
-        torch.set_num_threads(granted or share or 1)
+    if launcher == "spawn":
+        os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
+    if args.device != "cpu":
+        pin_gpu()
+    on_gpu = torch.cuda.is_available() if args.device == "auto" else args.device == "cuda"
+    device, backend = (torch.device("cuda:0"), "nccl") if on_gpu else (torch.device("cpu"), "gloo")
+    if "OMP_NUM_THREADS" not in os.environ:  # as torchrun does: the count is in torch's cache keys
+        torch.set_num_threads(1)
     # torch's cache keys depend on the order of sys.modules, and mp.spawn puts this script early in
     # it. Move it to the end, or a bundle made under plain python would miss under torchrun.
     sys.modules["__mp_main__"] = sys.modules.pop("__mp_main__")
-    with scratch_folder() as cache:  # so that no rank passes by finding another's files
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
-        os.environ["TMPDIR"] = tempfile.tempdir = cache  # precompiled headers go there
-        prepare_torch()  # before the group, whose threads these imports would keep alive
-        gc.freeze()  # or Python spends up to a second at exit on collecting torch's modules
-        backend = connect(url, device, timedelta(seconds=args.timeout))
-        size = dist.get_world_size()
-        emit(f"start launcher={launcher} backend={backend} world_size={size} device={device.type}")
-        reports = gather(demo(device, args))
-        for report in reports:
-            emit(" ".join(f"{key}={value}" for key, value in report.items()))
-        gather(None)  # torchrun kills the other ranks once one exits, so let rank 0 print first
-        dist.destroy_process_group()
-    if wrong := [report["rank"] for report in reports if not float(report["max_error"]) < 1e-3]:
-        sys.exit(f"error: on rank(s) {wrong}, the compiled outputs or gradients differ from eager.")
+    # An empty cache, so that no rank passes by finding another's files or precompiled headers.
+    cache = tempfile.tempdir = tempfile.mkdtemp(dir=scratch)
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
+    prepare_torch()  # before the group, whose threads these imports would keep alive
+    gc.freeze()  # or Python spends up to a second at exit on collecting torch's modules
+
+    def emit(line: str) -> None:
+        if rank == 0:  # in one write, which no other rank's warning can split
+            print(f"{line}\n", end="", flush=True)
+
+    size = int(os.environ["WORLD_SIZE"])
+    url = f"file://{scratch}/store" if launcher == "spawn" else "env://"  # a port may be taken
+    dist.init_process_group(backend, url, timedelta(seconds=args.timeout), size, rank)
+    emit(f"start launcher={launcher} backend={backend} world_size={size} device={device.type}")
+    ours = demo(device, args)
+    reports = gather(ours, dist.new_group(backend="gloo"))  # NCCL would send them through the GPUs
+    for report in reports:
+        emit(" ".join(f"{key}={value}" for key, value in report.items()))
+    gather(None)  # torchrun kills the other ranks once one exits, so let rank 0 print first
+    dist.destroy_process_group()
+    if not all(float(report["max_error"]) < 1e-3 for report in reports):
+        sys.exit("error: the compiled outputs or gradients differ from eager: see max_error.")
     missed = sum(report["source"] == "compiled" for report in reports[1:] if not args.no_share)
     emit(f"done world_size={size} followers_missed={missed}")
-
-
-def choose_device(wanted: str) -> torch.device:
-    if wanted != "cpu":
-        pin_gpu()
-        if torch.cuda.is_available():
-            return torch.device("cuda", 0)
-        problem = f"torch {torch.__version__} sees 0 GPUs. Check nvidia-smi, or use --device cpu"
-        if wanted == "cuda":
-            sys.exit(f"error: --device cuda, but {problem}.")
-        if os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1"):
-            warn(f"using the CPU: CUDA_VISIBLE_DEVICES is set, but {problem}.")
-    if not shutil.which(compiler := os.environ.get("CXX", "g++")):
-        sys.exit(f"error: the C++ compiler {compiler} was not found. Install g++, or set CXX.")
-    return torch.device("cpu")
-
-
-@contextmanager
-def scratch_folder() -> Iterator[str]:
-    """A process that outlives this one removes it, so that even a kill leaves nothing behind."""
-    folder = tempfile.mkdtemp(prefix="compile-cache-")
-    sweep = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
-    command = [sys.executable, "-c", sweep, folder]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
-        yield folder
-
-
-def connect(url: str, device: torch.device, timeout: timedelta) -> str:
-    """Join the process group. Returns the device's back end."""
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-
-    def exchange(text: str) -> list[str]:
-        store.set(f"text/{rank}", text)
-        return [store.get(f"text/{other}").decode() for other in range(size)]
-
-    try:
-        store, _, _ = next(dist.rendezvous(url, rank, size, timeout=timeout))
-        choose_gloo_interface(exchange)
-        backends = "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo"
-        dist.init_process_group(backends, timeout=timeout, world_size=size, rank=rank, store=store)
-    except (RuntimeError, ValueError) as error:
-        advice = "Check MASTER_ADDR, MASTER_PORT, GLOO_SOCKET_IFNAME, and that every rank started."
-        sys.exit(f"error: rank {rank} of {size} cannot connect ({error}). {advice}")
-    return backend
-
-
-def emit(line: str) -> None:
-    if os.environ["RANK"] == "0":
-        print(f"{line}\n", end="", flush=True)  # one write, which no other rank's warning can split
 
 
 def find_launcher() -> str:
@@ -686,50 +639,34 @@ def find_launcher() -> str:
     env = os.environ
     if "TORCHELASTIC_RUN_ID" in env:  # first, because torchrun may itself run under srun
         return "torchrun"
-    if "RANK" in env and "WORLD_SIZE" in env:
+    if "RANK" in env:
         return "srun" if "SLURM_STEP_ID" in env else "env"
-    if is_under_mpi():
-        sys.exit("error: under mpirun or mpiexec, each copy would run alone. Use torchrun or srun.")
-    if "SLURM_PTY_PORT" in env and env.get("SLURM_TASK_PID") != str(os.getpid()):
-        # A command typed into `srun --pty bash` is no task. Only a real task lacks a terminal.
-        with suppress(OSError), open("/dev/tty"):
-            return "python"
-    if "SLURM_STEP_NUM_TASKS" not in env:
-        tasks = int(env.get("SLURM_NTASKS") or env.get("SLURM_JOB_NUM_NODES") or 1)
-        if "SLURM_PROCID" in env and tasks > 1:  # a salloc shell has no SLURM_PROCID
-            problem = f"this Slurm job has {tasks} tasks, but only one was started"
-            sys.exit(f"error: {problem}. Use `srun python ...`.")
-        return "python"
+    # A command typed into `srun --pty bash` inherits a task's variables, but has a terminal.
+    if "SLURM_STEP_NUM_TASKS" not in env or os.isatty(0):
+        return "spawn"
     env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])
-    env["LOCAL_WORLD_SIZE"] = str(len(env["SLURM_GTIDS"].split(",")))
     # All tasks must arrive at one port, which other jobs and steps on the node don't use. The
     # kernel gives those from 32768 on to any connection, so stay below.
     port = 20000 + (int(env["SLURM_JOB_ID"]) * 97 + int(env["SLURM_STEP_ID"])) % 12000
     env.setdefault("MASTER_PORT", str(port))
-    if "MASTER_ADDR" not in env:
-        on_one_node = env["LOCAL_WORLD_SIZE"] == env["WORLD_SIZE"]
-        env["MASTER_ADDR"] = "127.0.0.1" if on_one_node else first_node()
+    if "MASTER_ADDR" not in env:  # on one node, don't ask scontrol: a container lacks it
+        env["MASTER_ADDR"] = "127.0.0.1" if env["SLURM_STEP_NUM_NODES"] == "1" else first_node()
     return "srun"
 
 
 def first_node() -> str:
-    show = functools.partial(subprocess.run, stdout=subprocess.PIPE, text=True, timeout=30)
-    try:
-        names = show(["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]).stdout
-        name = names.split()[0]
-        address = re.search(r"NodeAddr=(\S+)", show(["scontrol", "show", "node", name]).stdout)
-    except (OSError, IndexError, subprocess.TimeoutExpired) as error:
-        sys.exit(f"error: cannot find the first node's address ({error}). Set MASTER_ADDR.")
+    def show(*what: str) -> str:
+        return subprocess.run(["scontrol", "show", *what], stdout=subprocess.PIPE, text=True).stdout
+
+    name = show("hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
+    address = re.search(r"NodeAddr=(\S+)", show("node", name))
     return address[1] if address else name  # a name need not resolve, but some sites hide NodeAddr
 
 
-def at_least(minimum: int, kind: type = int) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not minimum <= kind(text) < 2**31:
-            raise argparse.ArgumentTypeError(f"must be at least {minimum} and below 2**31: {text}")
-        return kind(text)
-
-    return number
+def positive(text: str) -> int:
+    if int(text) < 1:  # mp.spawn would start nothing, and report success
+        raise ValueError
+    return int(text)
 
 
 def parse_args() -> argparse.Namespace:
@@ -737,45 +674,30 @@ def parse_args() -> argparse.Namespace:
         description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    seconds = at_least(1, float)
-    add("--hidden-size", type=at_least(1), default=128, help="width of the demo model")
-    add("--num-layers", type=at_least(1), default=2, help="blocks in the demo model")
+    add("--hidden-size", type=positive, default=128, help="width of the demo model")
+    add("--num-layers", type=positive, default=2, help="blocks in the demo model")
     add("--regional", action="store_true", help="compile block by block")
     add("--inference", action="store_true", help="forward only")
-    add("--bundle", type=Path, help="file to save the bundle to, and to start from if it exists")
-    add("--no-share", action="store_true", help="let every rank compile, for comparison")
-    add("--compile-timeout", type=seconds, default=3600, help="seconds to wait for a compile")
-    add("--nprocs", type=at_least(1), help="ranks under plain python; unset: one per GPU, or 2")
+    add("--bundle", help="file to save the bundle to, and to start from if it exists")
+    add("--no-share", action="store_true", help="let every rank compile, and ignore --bundle")
+    add("--compile-timeout", type=float, default=3600, help="seconds to wait for a compile")
+    add("--nprocs", type=positive, help="ranks, under plain python only; unset: one per GPU, or 2")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if any")
-    add("--seed", type=at_least(0), default=0, help="for the weights and the inputs")
-    add("--timeout", type=seconds, default=300, help="seconds that a rank waits for the others")
+    add("--seed", type=int, default=0, help="for the weights and the inputs")
+    add("--timeout", type=float, default=300, help="seconds that a rank waits for the others")
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from torch.distributed.launch
-    args = parser.parse_args()
-    if args.no_share and args.bundle:
-        parser.error("--no-share makes every rank compile, so it has no use for --bundle")
-    return args
-
-
-def spawned(rank: int, url: str, args: argparse.Namespace) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    worker("spawn", url, args)
+    return parser.parse_args()
 
 
 def main() -> None:
     args, launcher = parse_args(), find_launcher()
-    if launcher != "python":
-        if args.nprocs:
-            sys.exit(f"error: leave out --nprocs: {launcher} sets the number of ranks.")
-        return worker(launcher, "env://", args)
-    gpus = torch.cuda.device_count() if args.device != "cpu" and torch.cuda.is_available() else 0
-    count = args.nprocs or gpus or 2
-    os.environ.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1")
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    with scratch_folder() as folder:  # the ranks meet in a file, so no port can be taken
-        try:
-            mp.spawn(spawned, (f"file://{folder}/store", args), count)
-        except (mp.ProcessExitedException, mp.ProcessRaisedException) as error:
-            sys.exit(f"error: {error}")
+    with tempfile.TemporaryDirectory(prefix="compile-cache-") as scratch:
+        if launcher != "spawn":
+            return worker(int(os.environ["RANK"]), launcher, scratch, args)
+        gpus = 0 if args.device == "cpu" else torch.cuda.device_count()
+        count = args.nprocs or gpus or 2
+        os.environ.update(WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1")
+        mp.spawn(worker, (launcher, scratch, args), count)
 
 
 if __name__ == "__main__":

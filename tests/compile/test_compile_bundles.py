@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import time
+from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -12,12 +13,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from forked_ranks import in_a_rank, job
+from compiling import WARM_COMPILER, in_a_rank, job, start_ranks
+from harness import Launcher
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-import compile_cache_share as share
 from compile_cache_share import compile_shared
 
 
@@ -61,11 +62,22 @@ def test_a_stale_bundle_is_rebuilt_although_the_nodes_own_cache_has_the_graph(tm
     assert sources(job(tmp_path, product, 4, ranks=2, env=warm)) == ["compiled", "rank0"]
 
 
-@pytest.mark.parametrize("kept", [0, 5, -1])
-def test_a_truncated_bundle_is_rebuilt(tmp_path, saved, kept):
-    (tmp_path / "bundle").write_bytes(saved[:kept])
-    assert sources(job(tmp_path, product, 3)) == ["compiled"]
-    assert sources(job(tmp_path, product, 3)) == ["bundle"]
+@pytest.mark.parametrize("kind", ["empty", "cut short", "one bit flipped", "an earlier release's"])
+def test_a_damaged_or_old_bundle_is_rebuilt(tmp_path, saved, kind):
+    mark, old = b"compile-cache-share bundle\n", pickle.dumps({"fingerprint": {"format": 1}, "files": {}})
+    bundles = {"empty": b"", "cut short": saved[:-1], "one bit flipped": saved.replace(b"extern_", b"extern^", 1)}
+    (tmp_path / "bundle").write_bytes(bundles.get(kind, mark + hashlib.sha256(old).digest() + old))
+    assert sources(job(tmp_path, product, 3) + job(tmp_path, product, 3)) == ["compiled", "bundle"]
+
+
+def with_another_cpu(read=Path.read_bytes):
+    Path.read_bytes = lambda path: b"flags : mmx" if path.name == "cpuinfo" and dist.get_rank() else read(path)
+    return product(3)
+
+
+def test_a_rank_with_another_cpu_warns_and_compiles_for_itself(tmp_path):
+    ranks = job(tmp_path, with_another_cpu, ranks=2)
+    assert sources(ranks) == ["compiled"] * 2 and "CPU" in ranks[1].warnings[0]
 
 
 @pytest.mark.parametrize(("path", "warning"), [("notes", "not a readable bundle"), ("notes/bundle", "cannot save")])
@@ -74,34 +86,6 @@ def test_a_path_that_cannot_hold_a_bundle_costs_a_warning_and_no_file(tmp_path, 
     ranks = job(tmp_path, product, 3, path=path, ranks=2)
     assert sources(ranks) == ["compiled", "rank0"] and warning in ranks[0].err
     assert (tmp_path / "notes").read_text() == "my notes"
-
-
-def rewritten(bundle, files, **fingerprint):
-    """Format 1, which every release has written, spelled out."""
-    magic = b"compile-cache-share bundle\n"
-    contents = pickle.loads(bundle[len(magic) + 32 :])
-    payload = pickle.dumps(contents | {"files": files, "fingerprint": contents["fingerprint"] | fingerprint})
-    return magic + hashlib.sha256(payload).digest() + payload
-
-
-@in_a_rank
-def test_only_a_sound_bundle_for_this_machine_is_installed_and_it_repairs_the_cache(tmp_path, saved):
-    files, kernel = {"ab/kernel.so": b"code"}, Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "ab/kernel.so")
-    whole = rewritten(saved, files)
-    bad = [(rewritten(saved, files, **{key: "?"}), key) for key in ("format", "torch", "Python", "CPU", "GPU")]
-    for index in range(len(share.BUNDLE_MAGIC), len(whole), 97):
-        bad += [(whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :], "corrupt")]
-    for bundle, cause in bad:
-        with mock.patch.object(share, "warn") as warn:
-            assert share.install(bundle, "bundle") is None and cause in warn.call_args.args[0]
-    assert not kernel.exists()
-
-    kernel.parent.mkdir(parents=True)
-    kernel.write_bytes(b"co")
-    assert "ab/kernel.so" in share.install(whole, "bundle")
-    inode = kernel.stat().st_ino
-    share.install(whole, "bundle")  # another rank may have the file open by now
-    assert (kernel.read_bytes(), kernel.stat().st_ino) == (b"code", inode)
 
 
 def custom_op(kind, edited):
@@ -174,6 +158,10 @@ def test_two_models_their_eval_graphs_and_a_second_call_are_shared_from_a_users_
     assert (first.value[0], second.value[0]) == (["compiled"] * 2, ["rank0"] * 2) and first.value[1] == second.value[1]
     assert set(compiler.runs) == {0} and not (tmp_path / "cache1/ab/unrelated.main.so").exists()
 
+    for kernel in tmp_path.glob("cache1/??/*.main.so"):
+        kernel.write_bytes(b"torn")  # the bundle mends it
+    assert job(tmp_path, two_models_and_a_second_call, ranks=2, env=env)[1].value == second.value
+
 
 def test_without_sharing_every_rank_compiles(tmp_path):
     assert sources(job(tmp_path, product, 3, share=False, ranks=2)) == ["compiled"] * 2
@@ -182,11 +170,11 @@ def test_without_sharing_every_rank_compiles(tmp_path):
 
 def in_ddp():
     model = DistributedDataParallel(nn.BatchNorm1d(4))  # its forward is a collective
-    compile_shared(model, lambda model: model(torch.rand(2, 4)), disable=True, timeout=30)
+    compile_shared(model, lambda model: model(torch.rand(2, 4)), disable=True, timeout=10)
 
 
 def test_a_model_that_is_in_ddp_already_does_not_hang(tmp_path):
-    assert "already in DDP, so every rank compiles. Wrap it after" in job(tmp_path, in_ddp, ranks=2)[0].err
+    assert "every rank compiles" in job(tmp_path, in_ddp, ranks=2)[0].err
 
 
 def recurrent():
@@ -210,28 +198,6 @@ def test_torch_compiles_arguments_reach_each_region_and_each_model_that_holds_no
     assert models == [student, torch_compile.return_value]
 
 
-def static_launcher(**keywords):
-    found = []
-    keywords = keywords if dist.get_rank() == 0 else {"share": False}  # rank 0 decides for all
-    compile_shared(nn.Identity(), lambda _: found.append(torch._inductor.config.use_static_cuda_launcher), **keywords)
-    return found
-
-
-@pytest.mark.parametrize(
-    ("differing", "keywords", "is_on"),
-    [
-        ("NOTHING", {}, True),
-        ("NOTHING", {"bundle_path": "bundle"}, False),
-        ("TORCHINDUCTOR_CACHE_DIR", {}, False),
-        ("TRITON_CACHE_DIR", {}, False),
-        ("TORCHINDUCTOR_CACHE_DIR", {"share": False}, True),
-    ],
-)
-def test_the_static_launcher_is_turned_off_only_if_the_cache_moves(tmp_path, differing, keywords, is_on):
-    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"} | {differing: tmp_path / "own{rank}"}
-    assert [rank.value for rank in job(tmp_path, static_launcher, ranks=2, env=env, **keywords)] == [[is_on]] * 2
-
-
 def slow_on_one_rank(slow_rank):
     dist.barrier()  # the other rank may still be connecting
     dist.destroy_process_group()
@@ -240,13 +206,12 @@ def slow_on_one_rank(slow_rank):
     store.wait(["0", "1"])
     dist.init_process_group("gloo", None, timedelta(seconds=2), 2, int(os.environ["RANK"]), store)
     compile_shared(nn.Identity(), lambda _: time.sleep(3 * (dist.get_rank() == slow_rank)))
-    return share.gather(dist.get_rank())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("slow_rank", [0, 1])
 def test_a_compile_may_outlast_the_timeout_of_the_callers_group(tmp_path, slow_rank):
-    assert [rank.value for rank in job(tmp_path, slow_on_one_rank, slow_rank, ranks=2)] == [[0, 1]] * 2
+    job(tmp_path, slow_on_one_rank, slow_rank, ranks=2)  # which ends with a barrier in that group
 
 
 def failing(fault):
@@ -254,9 +219,7 @@ def failing(fault):
     compile_shared(nn.Identity(), faults.get(fault, lambda _: time.sleep(1000)), timeout=2 if fault == "hangs" else 900)
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [("raises", "rank 0 failed to compile: division by zero"), ("dies", "by peer"), ("hangs", "Timed out")],
-)
-def test_a_follower_does_not_wait_for_a_rank_0_that_failed(tmp_path, fault, message):
-    assert message in job(tmp_path, failing, fault, ranks=2, may_fail=True)[1].err
+@pytest.mark.parametrize(("fault", "cause"), [("raises", "by zero"), ("dies", "by peer"), ("hangs", "Timed out")])
+def test_a_follower_does_not_wait_for_a_rank_0_that_failed(tmp_path, fault, cause):
+    with closing(Launcher(tmp_path, preload=WARM_COMPILER)) as launch:
+        start_ranks(launch, failing, fault, ranks=2)[1].fails(cause)

@@ -1,22 +1,21 @@
-"""Triton's kernels are shared too. These assert no computed value, so without GPUs they use the stand-in."""
+"""The pin, and sharing Triton's kernels. These assert no computed value, so without GPUs they use the stand-in."""
 
 import shutil
-import sys
 
 import pytest
 from compiling import NO_PROBES, CountingCompiler
-from harness import COMPILE, edited_copy, free_port, records
+from harness import COMPILE, ROOT, edited_copy, importing_the_scripts, records, replaced
 
-pytestmark = [pytest.mark.gpu(2), pytest.mark.usefixtures("gpus"), pytest.mark.slow]
-# Each rank says which GPUs it sees, and which launchers its kernels have.
-TELLING = """
-build_model = lambda args: nn.Sequential(nn.Linear(args.hidden_size, 8), nn.LayerNorm(8), nn.GELU())
-
-def demo(*args, real=demo):
-    report = real(*args) | {"max_error": 0, "gpus": os.environ["CUDA_VISIBLE_DEVICES"]}
-    kinds = {type(value).__name__ for value in gc.get_objects()}
-    launchers = {"static": "StaticTritonCompileResult", "triton": "TritonCompileResult"}
-    return report | {"launchers": "+".join(name for name, kind in launchers.items() if kind in kinds)}
+pytestmark = [pytest.mark.gpu(2), pytest.mark.usefixtures("gpus")]
+PIN = "import os, torch\nfrom compile_cache_share import compile_shared, pin_gpu\n"
+SECOND_TASK = {"SLURM_LOCALID": 1, "SLURM_GTIDS": "4,5", "SLURM_GPUS_ON_NODE": 2}
+SHARE = f"""{PIN}
+import gc
+pin_gpu()
+torch.distributed.init_process_group("gloo")  # the stand-in's NCCL waits for no other rank
+model, report = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.NORM(8)).cuda(), {{}}
+compile_shared(model, lambda model: model(torch.ones(4, 8).cuda()).sum().backward(), report=report)
+print(report["source"], "StaticTritonCompileResult" in {{type(value).__name__ for value in gc.get_objects()}})
 """
 
 
@@ -25,40 +24,77 @@ def compiler(tmp_path):
     return CountingCompiler(tmp_path, ptxas=True)
 
 
-def told(run):
-    lines = records(run.out, "rank=")
-    assert "backend=nccl" in run.out and {line["device"] for line in lines} == {"cuda:0"}
-    assert len({line["gpus"] for line in lines if "," not in line["gpus"]}) == 2
-    return [(line["source"], line["launchers"]) for line in lines]
+@pytest.mark.parametrize(
+    ("env", "seen"),
+    [
+        ({"RANK": 7, "LOCAL_RANK": 1}, "1"),
+        ({"LOCAL_RANK": 1, "CUDA_VISIBLE_DEVICES": "1, 0"}, "0"),
+        (SECOND_TASK | {"CUDA_VISIBLE_DEVICES": "0,1"}, "1"),  # --gres=gpu:2
+        (SECOND_TASK | {"CUDA_VISIBLE_DEVICES": "1"}, "1"),  # --gpus-per-task=1
+    ],
+)
+def test_a_rank_sees_its_own_gpu_alone(quick, env, seen):
+    code = "pin_gpu()\nprint(os.environ['CUDA_VISIBLE_DEVICES'], torch.ones(1).cuda().device)"
+    assert quick.program(PIN + code, env=env).succeeds().out == f"{seen} cuda:0\n"
 
 
-def test_a_follower_with_an_empty_cache_at_the_same_path_compiles_nothing_and_keeps_the_static_launcher(
-    launch, tmp_path, compiler, unshare
-):
-    (cache := tmp_path / "cache").mkdir()
-    one_path = f"import contextlib\nscratch_folder = lambda: contextlib.nullcontext({str(cache)!r})"
-    script = edited_copy(COMPILE, tmp_path, TELLING, one_path)
-    on_its_own_node = [*unshare, "sh", "-c", 'mount -t tmpfs none cache && exec "$@"', "sh", sys.executable]
-    env = compiler.env | NO_PROBES | {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    runs = [launch.start(*on_its_own_node, script, env=env | {"RANK": i, "LOCAL_RANK": i}) for i in (0, 1)]
-    leader, _ = [run.succeeds() for run in runs]
-    assert told(leader) == [("compiled", "static"), ("rank0", "static")]
-    assert set(compiler.runs) == {0} and not list(cache.iterdir())
+@pytest.mark.parametrize(
+    ("code", "env", "cause"),
+    [
+        ("pin_gpu()", {"LOCAL_RANK": 1, "CUDA_VISIBLE_DEVICES": "0,-1,1"}, "2 ranks on this node but 1 GPU"),
+        ("pin_gpu()", SECOND_TASK | {"SLURM_GPUS_ON_NODE": 1, "CUDA_VISIBLE_DEVICES": 0}, "but 1 GPU"),
+        ("pin_gpu()", {"OMPI_COMM_WORLD_SIZE": 2}, "LOCAL_RANK"),
+        ("def rank(_): pin_gpu()\nif __name__ == '__main__': torch.multiprocessing.spawn(rank)", {}, "LOCAL_RANK"),
+        ("torch.cuda.is_available()\npin_gpu()", {}, "too late"),
+    ],
+)
+def test_ranks_never_end_up_on_one_gpu(quick, code, env, cause):
+    quick.program(PIN + code, env=env).fails(cause)
 
 
+@pytest.mark.slow
+def test_with_one_cache_path_the_static_launcher_stays_on(quick, tmp_path, compiler):
+    env = compiler.env | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
+    runs = quick.program(SHARE.replace("NORM", "LayerNorm"), ranks=2, env=env)
+    assert [run.succeeds().out for run in runs] == ["compiled True\n", "rank0 True\n"] and set(compiler.runs) == {0}
+
+
+@pytest.mark.slow
+def test_with_a_sync_batch_norm_every_rank_compiles_and_none_hangs(quick, tmp_path):
+    runs = quick.program(SHARE.replace("NORM", "SyncBatchNorm"), ranks=2, env={"TORCHINDUCTOR_CACHE_DIR": tmp_path})
+    assert all(run.succeeds(within=60) for run in runs) and "every rank compiles" in runs[0].err
+
+
+@pytest.mark.slow
 def test_followers_and_later_jobs_in_other_folders_run_neither_ptxas_nor_a_c_compiler(launch, tmp_path, compiler):
-    script, env = edited_copy(COMPILE, tmp_path, TELLING), compiler.env | NO_PROBES
-    (first := tmp_path / "first").mkdir()
-    leader, _ = [run.succeeds() for run in launch.ranks(2, script, "--bundle=bundle", env=env | {"TMPDIR": first})]
-    assert told(leader) == [("compiled", "triton"), ("rank0", "triton")] and set(compiler.runs) == {0}
+    edit = "build_model = lambda args: nn.LayerNorm(128)\n"
+    edit += "demo = lambda *args, real=demo: real(*args) | {'max_error': 0}"  # the stand-in computes nothing
+    script, env = edited_copy(COMPILE, tmp_path, edit), compiler.env | NO_PROBES
+    (temp := tmp_path / "temp").mkdir()
+    first = launch.spawn(2, script, "--bundle=bundle", env=env | {"TMPDIR": temp}).succeeds()
+    assert "backend=nccl" in first.out and set(before := compiler.runs) == {0}
 
-    shutil.rmtree(first)
-    first.touch()  # so that no one can make the first job's cache folder again
-    before = compiler.runs
-    run = launch.spawn(2, script, "--bundle=bundle", env=env).succeeds()
-    assert told(run) == [("bundle", "triton"), ("rank0", "triton")] and compiler.runs == before
+    shutil.rmtree(temp)
+    temp.touch()  # so that no one can make the first job's cache folder again
+    second = launch.spawn(2, script, "--bundle=bundle", env=env).succeeds()
+    assert [line["source"] for line in records(second.out, "rank=")] == ["bundle", "rank0"] and compiler.runs == before
 
 
-def test_a_cuda_query_before_the_pin_is_an_error(launch):
-    program = "import torch, compile_cache_share\ntorch.cuda.is_available()\ncompile_cache_share.pin_gpu()"
-    launch.program(program).refuses("the pin came too late: CUDA started with")
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["spawn", "torchrun"])
+def test_compiled_training_gives_each_rank_its_own_gpu_and_only_rank_0_compiles(launch, tmp_path, compiler, launcher):
+    model = """
+def build_model():
+    rank = os.environ["RANK"] = str(torch.distributed.get_rank())  # the compiler's runs are counted by it
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath(f"cache{rank}")
+    os.write(1, f"pinned gpu={os.environ['CUDA_VISIBLE_DEVICES']}\\n".encode())
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 10))
+"""
+    recipe = replaced(
+        (ROOT / "tests/recipes/compiled_training.py").read_text(), {"=fit)": "=fit, build_model=build_model)"}
+    )
+    (tmp_path / "recipe.py").write_text(f"import os, torch{model}{recipe}")
+    args, env = ["recipe.py", "--dataset=synthetic", "--compile", "--epochs=1"], compiler.env | NO_PROBES
+    run = getattr(launch, launcher)(2, *args, env=env | importing_the_scripts()).succeeds()
+    assert sorted(line["gpu"] for line in records(run.out, "pinned")) == ["0", "1"] and "backend=nccl" in run.out
+    assert set(compiler.runs) == {0} and not run.warnings

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from forked_ranks import in_a_rank
+from compiling import in_a_rank
 from torch import nn
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
@@ -162,7 +162,7 @@ def test_a_layer_that_sets_itself_up_from_its_first_batch_gives_what_it_gives_un
 @in_a_rank
 def test_each_hook_that_is_added_afterwards_runs_until_it_is_removed(tmp_path, regional):
     layers = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
-    whole, x, ran = nn.Sequential(Block(layers)), torch.ones(2, 2, requires_grad=True), []
+    whole, x, ran = nn.Sequential(layers), torch.ones(2, 2, requires_grad=True), []
 
     def step(model):
         ran.clear()
@@ -182,12 +182,3 @@ def test_each_hook_that_is_added_afterwards_runs_until_it_is_removed(tmp_path, r
             assert index in thread.submit(step, model).result()
     layers[0].register_full_backward_hook(lambda *_: ran.append("backward"))
     assert "backward" in step(model)
-
-
-class Block(nn.Module):
-    def __init__(self, layers):
-        super().__init__()
-        self.layers = layers
-
-    def forward(self, x):
-        return self.layers(x)
