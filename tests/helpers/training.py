@@ -11,10 +11,6 @@ import ddp_mnist
 SYNTHETIC = "--dataset=synthetic"
 ENDLESS = "--epochs=100000"
 NO_MIRRORS = "import torchvision; torchvision.datasets.MNIST.mirrors = []"
-# GPU kernels must be deterministic before a test can ask them for equal bits.
-DETERMINISTIC = """
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-"""
 
 
 def at_step(step, rank, action):
@@ -26,27 +22,6 @@ def at_step(step, rank, action):
             {action}
         return real(step, total)
     """
-
-
-# An edit with a loop of the user's own, which calls two functions that a test defines.
-OWN_FIT = """
-    in_a_step = at_an_epochs_end = lambda run, loss_or_metrics: None
-
-    def fit(run):
-        optimizer = build_optimizer(run.model, run.args)
-        peaks = [group["lr"] for group in optimizer.param_groups]
-        run.resume(optimizer)
-        ddp = DistributedDataParallel(run.model_with_loss)
-        for epoch in run.epochs():
-            for step in run.steps(epoch):
-                loss = run.backward(ddp)
-                for group, peak in zip(optimizer.param_groups, peaks):
-                    group["lr"] = peak * float(lr_factor(step, run.total))
-                optimizer.step()
-                in_a_step(run, loss)
-            if at_an_epochs_end(run, run.test(epoch)):
-                break
-"""
 
 
 def seed_as_the_script_does():

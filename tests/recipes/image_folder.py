@@ -8,6 +8,7 @@ The checkpoint holds the names of the classes, for label_photos.py.
 from argparse import Namespace
 from pathlib import Path
 
+from PIL import Image, ImageOps
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchvision import datasets, models
@@ -21,6 +22,11 @@ prepare = models.ResNet18_Weights.DEFAULT.transforms()
 FLAGS.add_argument("--weights", default="DEFAULT", help="torchvision's; '' for none")
 
 
+def read_photo(path: Path | str) -> Image.Image:
+    """Upright: a phone stores its pixels as the sensor lay, with a note to turn them."""
+    return ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+
+
 class Folder(datasets.ImageFolder):
     def find_classes(self, folder: str) -> tuple[list[str], dict[str, int]]:
         """ImageFolder would renumber a split that lacks a class."""
@@ -31,12 +37,13 @@ class Folder(datasets.ImageFolder):
 def load_datasets(args: Namespace) -> tuple[Folder, Folder]:
     if args.weights:  # ranks take turns in here, so only one downloads
         models.ResNet18_Weights[args.weights].get_state_dict()
-    return Folder("photos/train", prepare), Folder("photos/test", prepare)
+    train, test = (Folder(f"photos/{x}", prepare, loader=read_photo) for x in ("train", "test"))
+    return train, test
 
 
 def build_model(args: Namespace | None = None, classes: list[str] = CLASSES) -> nn.Module:
     model = models.resnet18(weights=args.weights if args and args.weights else None)
-    model.requires_grad_(False).eval()  # frozen, with BatchNorm's statistics; the run notes it
+    model.requires_grad_(False).eval()  # frozen, with BatchNorm's statistics
     model.fc = nn.Linear(512, len(classes))
     return model
 

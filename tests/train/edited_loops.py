@@ -10,10 +10,10 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-import fork_server
+import cloudpickle
 import numpy as np
 import torch
-from harness import free_port, records, wait_until
+from harness import records
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from training import checkpoint
@@ -103,32 +103,26 @@ def build_model():
     return nn.Sequential(nn.Linear(6, 300), nn.Dropout(), nn.Linear(300, 2))
 
 
-def be_a_rank(program, flags, log):
-    sys.argv = ["program", "--device=cpu", "--timeout=60", *flags]
+def be_a_rank():
+    program = pickle.loads((path := Path(sys.argv.pop(1))).read_bytes())
     try:
         program()
     finally:
-        now.seen["sigterm is default"] = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        Path(f"{log}.seen").write_bytes(pickle.dumps(now.seen))
+        path.with_suffix(f".seen{os.environ['RANK']}").write_bytes(pickle.dumps(now.seen))
 
 
 class Ranks:
     """They have no launcher to end them, so each must end by itself. {rank} in a flag is filled in."""
 
-    def __init__(self, program, *flags, ranks=3):
-        self.logs = [f".{uuid.uuid4().hex}" for _ in range(ranks)]
-        job = dict(WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
-        self.pids = []
-        for rank, log in enumerate(self.logs):
-            env = {key: str(value) for key, value in (job | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-            mine = [str(flag).replace("{rank}", str(rank)) for flag in flags]
-            self.pids.append(fork_server.start(partial(be_a_rank, program, mine, log), log, env))
+    def __init__(self, program, *flags, ranks=3, env=None):
+        self.path = Path(f".{uuid.uuid4().hex}")
+        self.path.write_bytes(cloudpickle.dumps(program))
+        command = ["-c", "import edited_loops; edited_loops.be_a_rank()", self.path, "--device=cpu", "--timeout=60"]
+        env = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": 1} | (env or {})
+        self.runs = self.launcher.ranks(ranks, *command, *flags, env=env)
 
-    def read(self, suffix):
-        return [path.read_bytes() for log in self.logs if (path := Path(f"{log}.{suffix}")).exists()]
-
-    out = property(lambda self: "".join(x for x in self.read("out")[0].decode().splitlines(True) if "[Gloo]" not in x))
-    err = property(lambda self: b"".join(self.read("err")).decode())
+    out = property(lambda self: self.runs[0].out)
+    err = property(lambda self: "".join(run.err for run in self.runs))
     lines = property(lambda self: records(self.out, "epoch="))
     seen = property(lambda self: self.by_rank[0])
 
@@ -136,12 +130,8 @@ class Ranks:
         return f"{self.out}\n{self.err[-5000:]}"
 
     def wait(self):
-        def ended(pid):
-            return [] if (code := fork_server.exit_code(pid)) is None else [code]
-
-        self.codes = [wait_until(partial(ended, pid), 120, self.__repr__)[0] for pid in self.pids]
-        self.by_rank = [pickle.loads(data) for data in self.read("seen")]
-        self.sigterm_is_default = all([seen.pop("sigterm is default") for seen in self.by_rank])
+        self.codes = [run.ends(120) for run in self.runs]
+        self.by_rank = [pickle.loads(path.read_bytes()) for path in sorted(Path().glob(f"{self.path}.seen*"))]
         return self
 
     @property
@@ -159,8 +149,11 @@ class Ranks:
         return self
 
 
-def start(*flags, ranks=3, to="c", data=None, test_set=None, setup=None, **given):
-    """Three epochs of four steps, with a save at step 10 and at each epoch's end.
+RESUME = {"RESUME": 1}
+
+
+def start(*flags, ranks=3, to="c", data=None, test_set=None, setup=None, env=RESUME, **given):
+    """Three epochs of four steps, with a save at step 10 and at each epoch's end. It resumes, unless given `env`.
 
     A keyword is a function for main(), or else a place in the loop. Without places, the script's own `fit` runs.
     """
@@ -177,7 +170,7 @@ def start(*flags, ranks=3, to="c", data=None, test_set=None, setup=None, **given
         ddp_mnist.main(**ours | ({"fit": partial(loop, LINES | lines)} if lines else {}) | given)
 
     sizes = ["--batch-size=12", "--micro-batch-size=3", "--epochs=3", "--checkpoint-every=10"]
-    return Ranks(program, *sizes, *[f"--checkpoint={to}"] * bool(to), *flags, ranks=ranks)
+    return Ranks(program, *sizes, *[f"--checkpoint={to}"] * bool(to), *flags, ranks=ranks, env=env)
 
 
 def attempt(*flags, **options):
@@ -196,7 +189,7 @@ def saved_step(path="c"):
 
 
 def assert_stopped_at(result, step):
-    assert result.refuses(f"stopped by SIGTERM at step {step} ") and saved_step() == step, result
+    assert result.refuses(f"stopped by SIGTERM at step {step}.") and saved_step() == step, result
 
 
 def interrupt(step, *flags, **options):

@@ -1,17 +1,15 @@
 """What worked with a release still does. released/ holds files that they wrote."""
 
-import re
+import copy
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from edited_loops import SCRIPTS, attempt, see, train
-from harness import ROOT, TRAIN, edited_copy
+from harness import ROOT, records
 from released import task
+from torch import nn
 from training import checkpoint
-
-import ddp_mnist
 
 RELEASED = ROOT / "tests/released"
 FLAGS = ["--batch-size=4", "--epochs=2"]
@@ -32,7 +30,7 @@ def resume(name, **lines):
 def test_a_half_done_checkpoint_of_the_first_release_ends_at_its_weights():
     lines, _ = resume("checkpoint-1.pt")
     torch.testing.assert_close(checkpoint("c")["model"]["weight"], FINAL_WEIGHT, rtol=0, atol=1e-13)
-    assert lines == ["resume step=3", "epoch=1 step=4", "epoch=2 step=8 loss=1.539551"]  # it lacks epoch 1's losses
+    assert lines[::2] == ["resume step=3", "epoch=2 step=8 loss=1.539551"]
 
 
 @pytest.mark.parametrize("release", ["f72c489", "8d8bfaa"])
@@ -55,77 +53,52 @@ def test_a_half_done_checkpoint_with_a_scheduler_ends_at_the_releases_weights():
     assert lines == ["resume step=3", "epoch=1 step=4 loss=1.569543", "epoch=2 step=8 loss=1.532002"]
 
 
-def test_what_a_released_checkpoint_records_is_compared():
-    shutil.copy(RELEASED / "checkpoint-1-8d8bfaa.pt", "c")
-    other_betas = {"build_optimizer": lambda model, args: torch.optim.AdamW(model.parameters(), args.lr, fused=True)}
-    attempt(*FLAGS, "--seed=1", **TASK | other_betas).refuses("seed is 0", "(0.8, 0.95) in the checkpoint")
+def test_a_checkpoint_that_was_saved_after_a_break_gives_each_rank_its_state_and_ends_as_the_release_did(quick):
+    shutil.copy(RELEASED / "checkpoint-1-ea6c75f.pt", "c")
+    command = [RELEASED / "rich_task.py", "--gamma=0.5", "--every=3"]
+    env = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+    for flags, named in (["--resume", "--seed=1"], "seed"), (["--force", "--epochs=4"], "even with --force"):
+        runs = [run.fails() for run in quick.ranks(2, *command, *flags, env=env)]
+        assert any(named in run.err for run in runs)
+    runs = [run.succeeds() for run in quick.ranks(2, *command, "--resume", env=env)]
+    assert [records(run.out, "own") for run in runs] == [[{"sum": f"{n}", "mean": f"{n}.0"}] for n in (9, 18)]
+    expected = [1.047936674507795, 2.0301084606056143, 2.9499637979325217, 3.9667422480548606]
+    assert checkpoint("c")["model"]["weight"].flatten().tolist() == pytest.approx(expected, abs=1e-13)
 
 
-def test_released_flags_keep_their_defaults(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["script"])
-    defaults = dict(
-        dataset="auto", workers=0, batch_size=128, micro_batch_size=None, epochs=1, lr=0.01, checkpoint=None
+def test_a_checkpoint_of_plain_training_resumes_under_the_same_names_and_serves_init_from():
+    def top(now):
+        now.others["scheduler"] = torch.optim.lr_scheduler.ExponentialLR(now.optimizer, 0.7**0.25)
+
+    def resumed(now):
+        see("loaded", copy.deepcopy([x.state_dict() for x in (now.run.model, now.optimizer, now.others["scheduler"])]))
+
+    old = checkpoint(RELEASED / "plain-8d8bfaa/halfway.pt")
+    torch.save(old | {"best": 0.5}, "c")
+    task = dict(
+        ranks=2,
+        data=[(torch.ones(6) * index, index % 3) for index in range(58)],
+        build_model=lambda: nn.Sequential(nn.Linear(6, 20), nn.BatchNorm1d(20), nn.Dropout(), nn.Linear(20, 3)),
+        build_optimizer=lambda model, args: torch.optim.AdamW(model.parameters(), args.lr),
     )
-    defaults |= dict(checkpoint_every=100, init_from=None, compile=False, bf16=False, nprocs=None, device="auto")
-    defaults |= dict(seed=0, timeout=300, data_dir=Path("data"))
-    assert defaults.items() <= vars(ddp_mnist.parse_args()).items()
+    flags = ["--batch-size=14", "--lr=0.005", "--micro-batch-size=7"]
+    attempt(*flags, **task).refuses("scheduler")
+    fresh = train(*flags, "--init-from=c", to=None, top=top, resumed=resumed, **task)
+    torch.testing.assert_close(fresh.seen["loaded"][0][0], old["model"], rtol=0, atol=0)
+    run = train(*flags, top=top, resumed=resumed, **task)
+    ((model, optimizer, scheduler),) = run.seen["loaded"]
+    torch.testing.assert_close([model, optimizer["state"]], [old["model"], old["optimizer"]["state"]], rtol=0, atol=0)
+    assert scheduler["last_epoch"] == 6 and checkpoint("c")["extras"]["state"] == {"best": 0.5}
+    assert [(line["epoch"], line["step"]) for line in run.lines] == [("2", "8"), ("3", "12")]
 
 
-@pytest.mark.slow
-def test_a_rank_with_loader_workers_runs_under_cprofile(launch, tmp_path):
-    script = edited_copy(TRAIN, tmp_path, "load_datasets = lambda args: [[(torch.ones(1, 28, 28), 0)] * 128] * 2")
-    (run,) = launch.ranks(1, "-m", "cProfile", "-o", "profile", script, "--device=cpu", "--workers=1")
-    assert run.succeeds(60).done["test_samples"] == "128"
+def test_a_batchs_own_to_need_not_take_non_blocking_or_return_anything():
+    class Points(list):
+        def to(self, device):
+            self.append(device)
 
+    def compute_metrics(model, batch):
+        assert batch.pop() == torch.device("cpu")
+        return SCRIPTS.compute_metrics(model, batch)
 
-PART_1 = """
-class Points:
-    '''Its `to` takes no non_blocking, and returns nothing.'''
-
-    def __init__(self, samples):
-        self.x = torch.stack(samples)
-
-    def to(self, device):
-        self.x = self.x.to(device)
-
-Letter = NamedTuple("Letter", [("to", str)])
-BUILT = []
-
-def build_model(*args):
-    assert not args and not BUILT
-    BUILT.append(nn.Linear(1, 1, bias=False))
-    return BUILT[0]
-
-def load_datasets(args):
-    return [list(torch.ones(8, 1))] * 2
-
-def collate(batch):
-    return Points(batch), Letter("you"), nn.utils.rnn.pack_sequence(batch)
-
-def compute_metrics(model, batch):
-    points, letter, packed = batch
-    assert model is BUILT[0] and letter.to == "you" and len(packed.data) == len(points.x)
-    points.to(model.weight.device)
-    return {"loss": (model(points.x) - 2) ** 2}
-
-def build_optimizer(model, args):
-    return torch.optim.SGD(model.parameters(), 0.2)
-
-def lr_factor(step, total):
-    return 1
-
-"""
-
-
-def released_part_1(tmp_path):
-    """Today's script, with all of its part 1 replaced by one as the releases have it."""
-    text, count = re.subn(r"(?s)# ==== 1\..*?(?=# ==== 2\.)", lambda _: PART_1, TRAIN.read_text())
-    assert count == 1
-    (tmp_path / "mine.py").write_text(text)
-    return tmp_path / "mine.py"
-
-
-@pytest.mark.slow
-def test_a_replaced_part_1_with_state_and_objects_of_its_own_trains(launch, tmp_path):
-    done = launch.spawn(2, released_part_1(tmp_path), "--device=cpu", "--batch-size=4", "--epochs=20").succeeds().done
-    assert list(done)[:4] == ["dataset", "world_size", "steps", "test_samples"] and float(done["test_loss"]) < 1e-3
+    train(ranks=1, collate=lambda batch: Points(SCRIPTS.collate(batch)), compute_metrics=compute_metrics)

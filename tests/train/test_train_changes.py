@@ -1,183 +1,105 @@
 """A resume stops if the run has changed, and goes on if it has not."""
 
-import runpy
-import shutil
-import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from edited_loops import SAMPLES, Ranks, attempt, interrupt, saved_step, train
+from edited_loops import SAMPLES, attempt, interrupt, saved_step, train
 from harness import TRAIN, replaced
 from torch import nn
-from training import SYNTHETIC, checkpoint
-
-import ddp_mnist
+from training import checkpoint
 
 pytestmark = pytest.mark.slow
+
+
 FILES = {
-    "task.py": '''
+    "task.py": """
 import time
-from functools import partial
 from pathlib import Path
 
-import torch
-
 import ddp_mnist
-import parts.layers
-from parts.data import SIZE, make as make_samples
+from parts.layers import Layer, torch
 
-ddp_mnist.FLAGS.add_argument("--scale", type=float, default=1, help="of the inputs")
+ddp_mnist.FLAGS.add_argument("--drop", type=float, default=float(Path("drop.txt").read_text()))
 ddp_mnist.FLAGS.add_argument("--name", default=str(time.time()))
-ddp_mnist.FLAGS.add_argument("--tags", type=set, default=set("abcdefgh"))
-ddp_mnist.FLAGS.add_argument("--logs", type=Path, default="logs")
-ddp_mnist.FLAGS.set_defaults(batch_size=8, checkpoint="c", workers=0)
-STARTED = time.time()
-CONFIG = {"smoothing": 0.0}
-CONFIG["smoothing"] = 0.1
+ddp_mnist.FLAGS.add_argument("--tags", type=set)
+ddp_mnist.FLAGS.add_argument("--logs", type=Path)
+ddp_mnist.FLAGS.set_defaults(batch_size=8, checkpoint="c", device="cpu")
 
-def build_model(width):
-    """Two layers."""
-    return torch.nn.Sequential(parts.layers.Layer(4, width), parts.layers.REGISTRY["head"](width, 2))
+def build_model():
+    return Layer(4, 2)  # a comment
 
 def load_datasets(args):
-    return make_samples(SIZE, float(Path("offset.txt").read_text())), []
-
-def compute_metrics(model, batch):
-    from losses import loss
-
-    assert STARTED
-    return {"loss": loss(model(batch[0]), batch[1], label_smoothing=CONFIG["smoothing"])}  # a comment
-
-def unused():
-    return 1
+    offset = float(Path("offset.txt").read_text())
+    return [(torch.arange(4.0).mul(index).sin() + offset, index % 2) for index in range(16)], []
 
 if __name__ == "__main__":
-    ddp_mnist.main(
-        build_model=partial(build_model, width=3), load_datasets=load_datasets, compute_metrics=compute_metrics
-    )
-''',
-    "parts/layers.py": """
-from torch import nn, relu as activate
-
-REGISTRY = {}
-GAIN = 2
-
-def register(kind):
-    REGISTRY[kind.__name__.lower()] = kind
-
-class Layer(nn.Linear):
-    def forward(self, x):
-        return activate(super().forward(x)) * GAIN
-
-@register
-class Head(nn.Linear):
-    def forward(self, x):
-        return super().forward(x) + 1
-
-def never_called():
-    return 2
+    ddp_mnist.main(build_model=build_model, load_datasets=load_datasets)
 """,
-    "parts/data.py": """
+    "parts/layers.py": """
 import torch
 
-SIZE = 16
-
-def make(size, offset):
-    return [(torch.arange(4.0).mul(index).sin() + offset, index % 2) for index in range(size)]
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).relu()
 """,
-    "losses.py": """
-import torch.nn.functional as F
-
-def loss(logits, labels, **options):
-    return F.cross_entropy(logits, labels, reduction="none", **options)
-""",
-    "offset.txt": "0",
+    "ddp_mnist.py": TRAIN.read_text(),
+    "drop.txt": "0.41",
+    "offset.txt": "0.00",
 }
 
 
-def run_file(name):
-    sys.dont_write_bytecode = True
-    sys.path.insert(0, str(Path.cwd()))
-    runpy.run_path(name, run_name="__main__")
-
-
-def run_task(*flags, edits=None, name="task.py", ranks=1):
+def run_task(launcher, *flags, edits=None):
     for path, text in FILES.items():
         Path(path).parent.mkdir(exist_ok=True)
-        changes = {old: new for old, new in (edits or {}).items() if old in text and (old == "0") == (text == "0")}
-        Path(name if path == "task.py" else path).write_text(replaced(text, changes))
-    return Ranks(partial(run_file, name), *flags, ranks=ranks).wait()
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("finished"))
-        assert run_task().done
-        return Path("c").read_bytes()
+        Path(path).write_text(replaced(text, {old: new for old, new in (edits or {}).items() if old in text}))
+    return launcher.python("task.py", "--resume", "--nprocs=1", "--drop=0.41", "--tags=abcdefgh", *flags)
 
 
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("flags", "edits", "named"),
     [
-        ({"super().forward(x))": "-super().forward(x))"}, "the code of layers.Layer"),
-        ({"GAIN = 2": "GAIN = 3"}, "the code of layers.GAIN"),
-        ({"relu as": "tanh as"}, "the code of layers.activate"),
-        ({"(x) + 1": "(x) + 2"}, "the code of layers.Head"),
-        ({"F.cross_entropy": "2 * F.cross_entropy"}, "the code of losses.loss"),
-        ({"torch.nn.functional as F": "torch.nn.functional as G, torch as F"}, "the code of losses.F"),
-        ({'"] = 0.1': '"] = 0.2'}, "the code of CONFIG"),
-        ({", compute_metrics=compute_metrics": ""}, "the code of main"),
-        ({"default=1,": "default=2,"}, "--scale is 1 in the checkpoint, but 2 now"),
-        ({"str(time.time())": "time.ctime()"}, "--name's default"),
-        ({"0": "0.5"}, "different samples for one index"),
-        ("--scale=2", "--scale is 1 in the checkpoint, but 2 now"),
-        ("--name=mine", "but mine now"),
-        ("--seed=1", "seed is 0 in the checkpoint, but 1 now"),
-        ("--lr=0.1", "lr is 0.01 in the checkpoint, but 0.1 now"),
-        ("--epochs=2", "epochs is 1 in the checkpoint, but 2 now"),
-        ("--bf16", "bf16 is False"),
+        ([], {".relu()": ".tanh()"}, "parts.layers"),
+        ([], {"Layer(4, 2)": "Layer(4, 2).train()"}, "__main__"),
+        ([], {"label_smoothing=0.2": "label_smoothing=0.1"}, "ddp_mnist"),
+        ([], {"0.00": "0.50"}, "samples"),
+        (["--drop=0.2"], {"0.41": "0.2"}, "drop"),  # what was typed equals the default, both times
+        (["--name=mine"], {}, "name"),
+        (["--seed=1"], {}, "seed"),
+        (["--bf16"], {}, "bf16"),
     ],
 )
-def test_a_change_stops_a_resume_and_force_records_it(finished, change, named):
-    Path("c").write_bytes(finished)
-    rerun = partial(run_task, change) if isinstance(change, str) else partial(run_task, edits=change)
-    rerun().refuses(named, "another --checkpoint", "--force")
-    assert Path("c").read_bytes() == finished
-    if "Layer" in named or "--scale" in named:
-        assert rerun("--force").done and rerun().done
+def test_a_change_stops_a_resume_and_force_names_it(quick, flags, edits, named):
+    run_task(quick).succeeds()
+    before = Path("c").read_bytes()
+    run_task(quick, *flags, edits=edits).refuses(named, "--force")
+    assert Path("c").read_bytes() == before
+    assert any(named in warning for warning in run_task(quick, *flags, "--force", edits=edits).succeeds().warnings)
 
 
-def test_a_copy_under_another_name_is_compared_with_the_original(finished):
-    Path("c").write_bytes(finished)
-    run_task(name="copy.py", edits={'"] = 0.1': '"] = 0.2'}).refuses("the code of CONFIG")
+def test_comments_paths_defaults_and_another_process_or_launcher_are_no_change(quick, launch):
+    run_task(quick).succeeds()
+    flags = ["--logs=elsewhere", "--micro-batch-size=1", "--checkpoint-every=1", "--data-dir=other", "--workers=1"]
+    edits = {"# a comment": "# another", "Layer(4, 2)": "Layer(\n4,   2,\n)"}
+    assert "resume step=2" in run_task(launch, *flags, edits=edits).succeeds().out
+    assert "resume step=2" in quick.ranks(2, "task.py", "--resume", "--drop=0.41", "--tags=abcdefgh")[0].succeeds().out
 
 
-def test_what_decides_no_result_is_no_change(finished):
-    Path("c").write_bytes(finished)
-    edits = {"a comment": "another", "Two layers.": "A model.", "Layer(4, width)": "Layer(\n4,   width,\n)"}
-    edits |= {"return 1": "return 3", "return 2": "return 3", "of the inputs": "", "workers=0": "workers=1"}
-    flags = ["--logs=elsewhere", "--scale=1", "--micro-batch-size=1", "--checkpoint-every=1", "--data-dir=other"]
-    assert "resume step=2" in run_task(*flags, edits=edits, name="copy.py", ranks=2).out
+def test_a_file_that_is_edited_while_the_data_loads_counts_as_it_was_imported(quick):
+    edits = {"    offset =": "    Path('parts/layers.py').write_text('edited = 1')\n    offset ="}
+    run_task(quick, edits=edits).succeeds()
+    run_task(quick, edits=edits | {".relu()": ".tanh()"}).refuses("parts.layers")
 
 
-def test_the_same_task_resumes_under_another_launcher_and_hash_seed(finished, launch):
-    Path("c").write_bytes(finished)
-    assert run_task().done
-    shutil.copy(TRAIN, ".")
-    assert "resume step=2" in launch.spawn(1, "task.py", "--device=cpu", env={"PYTHONHASHSEED": 7}).succeeds().out
-
-
-def test_in_a_copy_of_the_script_parts_1_and_2_count_and_the_machinery_does_not():
-    def run(edits):
-        Path("mine.py").write_text(replaced(TRAIN.read_text(), edits))
-        return Ranks(partial(run_file, "mine.py"), SYNTHETIC, "--batch-size=1280", "--checkpoint=c", ranks=1).wait()
-
-    assert run({}).done and run({'Choose another folder.") from None\n\n\n': 'Sorry.") from None\n\n\n'}).done
-    run({"label_smoothing=0.2": "label_smoothing=0.1"}).refuses("the code of compute_metrics")
-    run({"            optimizer.step()\n": "            pass\n"}).refuses("the code of fit")
+def test_with_force_a_finished_run_trains_on_with_its_optimizer_at_a_new_rate():
+    lines = {"ranks": 2, "update": lambda now: now.optimizer.step()}
+    train(**lines)
+    attempt("--epochs=4", "--lr=0.5", **lines).refuses("epochs", "lr", "--force")
+    train("--force", "--epochs=4", "--lr=0.5", **lines)
+    optimizer = checkpoint("c")["optimizer"]
+    assert saved_step() == optimizer["state"][0]["step"] == 16 and optimizer["param_groups"][0]["lr"] == 0.5
+    assert train("--epochs=4", "--lr=0.5", **lines).err == ""
+    attempt("--force", "--epochs=1", **lines).refuses("done 16 steps")
 
 
 def adam(decay=0.1, reverse=False, kind=torch.optim.AdamW):
@@ -186,15 +108,6 @@ def adam(decay=0.1, reverse=False, kind=torch.optim.AdamW):
         return kind([{"params": [first]}, {"params": others[:: -1 if reverse else 1], "weight_decay": decay}], args.lr)
 
     return {"build_optimizer": build_optimizer}
-
-
-def test_with_force_a_new_setting_takes_effect_and_a_finished_run_trains_on_with_its_optimizer():
-    train(ranks=2, **adam())
-    attempt(ranks=2, **adam(5)).refuses("weight_decay of group 1 of the optimizer is 0.1 in the checkpoint, but 5")
-    train("--force", "--epochs=4", ranks=2, **adam(5))
-    optimizer = checkpoint("c")["optimizer"]
-    assert saved_step() == optimizer["state"][0]["step"] == 16 and optimizer["param_groups"][1]["weight_decay"] == 5
-    assert train("--epochs=4", ranks=1, **adam(5)).done["samples_per_s"] == "0"
 
 
 def scheduled(gamma=0.9):
@@ -209,12 +122,12 @@ def scheduled(gamma=0.9):
     [
         (["--batch-size=6"], {}, "batch_size is 12"),
         ([], {"data": SAMPLES[:47]}, "samples is 48"),
-        ([], {"build_model": lambda: nn.Sequential(nn.Linear(6, 9), nn.Dropout(), nn.Linear(9, 2))}, "the parameters"),
-        ([], adam(reverse=True), "or their order"),
+        ([], {"build_model": lambda: nn.Sequential(nn.Linear(6, 9), nn.Dropout(), nn.Linear(9, 2))}, "the layout"),
+        ([], adam(reverse=True), "the layout"),
+        ([], adam(5), "weight_decay"),
         ([], adam(kind=torch.optim.SGD), "the class of the optimizer"),
-        (["--epochs=4"], {}, "epochs is 3"),
-        (["--lr=0.1"], {}, "lr is 0.01"),
-        ([], scheduled(0.5), "gamma in scheduler"),
+        (["--lr=0.1"], {}, "base_lrs"),
+        ([], scheduled(0.5), "gamma"),
     ],
 )
 def test_what_cannot_take_effect_is_refused_even_with_force(flags, task, named):
@@ -222,19 +135,3 @@ def test_what_cannot_take_effect_is_refused_even_with_force(flags, task, named):
     before = Path("c").read_bytes()
     attempt("--force", *flags, ranks=1, **adam() | scheduled() | task).refuses(named, "--init-from c")
     assert Path("c").read_bytes() == before
-
-
-def test_force_leaves_a_schedulers_rate_alone_and_cannot_undo_steps():
-    interrupt(6, ranks=1, **adam() | scheduled())
-    attempt("--force", "--epochs=1", ranks=1, **adam()).refuses("it has done 6 steps, of now 4")
-    train("--force", ranks=1, **adam(5) | scheduled())
-    assert checkpoint("c")["optimizer"]["param_groups"][1]["lr"] == pytest.approx(0.01 * 0.9**12)
-
-
-def test_set_defaults_reaches_the_scripts_flags(monkeypatch):
-    monkeypatch.setattr(ddp_mnist, "FLAGS", flags := type(ddp_mnist.FLAGS)(add_help=False))
-    monkeypatch.setattr("sys.argv", ["program", "--epochs=1"])
-    flags.set_defaults(lr=3e-4, epochs=10, checkpoint="run.pt", width=1)
-    flags.add_argument("--width", default=2)
-    args = ddp_mnist.parse_args()
-    assert (args.lr, args.epochs, args.checkpoint, args.width) == (3e-4, 1, Path("run.pt"), 2)

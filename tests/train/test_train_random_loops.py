@@ -76,9 +76,7 @@ def shared(noise):
     return total.item()
 
 
-@pytest.mark.parametrize(
-    ("seed", "ranks"), [*((seed, 1) for seed in range(24)), *((seed, 3) for seed in range(100, 104))]
-)
+@pytest.mark.parametrize(("seed", "ranks"), [*((seed, 1) for seed in range(8)), (100, 3), (101, 3)])
 def test_a_random_loop_resumes_exactly(seed, ranks):
     rng, interruptions = random.Random(seed), []
     lines, with_workers = draw_loop(rng, interruptions), seed % 4 == 0

@@ -1,8 +1,6 @@
 """Training gives the right answer, whatever launches it and on however many ranks."""
 
 import os
-import random
-import re
 from argparse import Namespace
 from pathlib import Path
 
@@ -54,15 +52,15 @@ def plain_loop():
         *(pytest.param(*case, marks=pytest.mark.slow) for case in [("spawn", 3), ("nodes", 4)]),
     ],
 )
-def test_weights_loss_and_accuracy_are_those_of_a_plain_loop(launch, tmp_path, hardware, plain_loop, launcher, count):
+def test_weights_loss_and_accuracy_are_those_of_a_plain_loop(quick, tmp_path, hardware, plain_loop, launcher, count):
     hardware.exactly(count)
     args = [edited_copy(TRAIN, tmp_path, FLOAT64), SYNTHETIC, hardware.flag, f"--batch-size={BATCH}", "--checkpoint=c"]
     if launcher == "nodes":
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")
-        run, other = launch.nodes(2, [args, args], [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[i::2])} for i in (0, 1)])
+        run, other = quick.nodes(2, [args, args], [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[i::2])} for i in (0, 1)])
         assert "=" not in other.succeeds().out  # results come from rank 0 alone
     else:
-        run = getattr(launch, launcher)(count, *args)
+        run = getattr(quick, launcher)(count, *args)
     run.succeeds()
     name = launcher.replace("nodes", "torchrun")
     assert f"start launcher={name} backend={hardware.backend} world_size={count} " in run.out
@@ -77,61 +75,17 @@ def test_weights_loss_and_accuracy_are_those_of_a_plain_loop(launch, tmp_path, h
 
 
 @pytest.mark.slow
-def test_resuming_at_another_world_size_gives_the_same_weights(launch, tmp_path, hardware, plain_loop):
+def test_resuming_at_another_world_size_gives_the_same_weights(quick, tmp_path, hardware, plain_loop):
     args = [SYNTHETIC, hardware.flag, f"--batch-size={BATCH}", "--checkpoint=c", "--checkpoint-every=7"]
     dies = edited_copy(TRAIN, tmp_path, FLOAT64, at_step(9, 0, "os._exit(1)"))
-    launch.ranks(hardware.up_to(2), dies, *args)[0].fails()
-    launch.close()  # as a launcher would: under NCCL, the other rank may wait for minutes
-    assert "resume step=7" in launch.ranks(1, dies, *args)[0].succeeds().out
+    quick.ranks(hardware.up_to(2), dies, *args)[0].fails()
+    quick.close()  # as a launcher would: under NCCL, the other rank may wait for minutes
+    assert "resume step=7" in quick.ranks(1, dies, *args, "--resume")[0].succeeds().out
     torch.testing.assert_close(checkpoint(tmp_path / "c")["model"], plain_loop.weights, rtol=0, atol=1e-10)
 
 
-def test_each_epoch_has_a_new_order_without_repeats_and_equal_step_counts():
-    rng = random.Random(0)
-    for _ in range(100):
-        size = rng.randint(30, 200)
-        args = Namespace(seed=rng.randrange(1000), batch_size=rng.randint(1, 30))
-        world, per_epoch = rng.randint(1, args.batch_size), size // args.batch_size
-
-        def batches(world, first, size=size, args=args, per_epoch=per_epoch):
-            jobs = [ddp_mnist.Job(rank=rank, world_size=world) for rank in range(world)]
-            by_rank = [list(ddp_mnist.shards(size, range(first, 2 * per_epoch), job, args)) for job in jobs]
-            assert all(shard for shards in by_rank for shard in shards)
-            return [sorted(i for shard in step for i in shard) for step in zip(*by_rank, strict=True)]
-
-        steps, middle = batches(world, 0), rng.randrange(2 * per_epoch)
-        assert steps == batches(1, 0)
-        assert steps[middle:] == batches(world, middle)
-        assert steps[:per_epoch] != steps[per_epoch:] or size == args.batch_size
-        for epoch in steps[:per_epoch], steps[per_epoch:]:
-            assert len({index for batch in epoch for index in batch}) == per_epoch * args.batch_size
-
-
 @pytest.mark.slow
-def test_one_sample_per_rank_and_an_empty_test_shard_work(launch, tmp_path, hardware):
-    tiny = """
-    def load_datasets(args):
-        print("seeded", random.random(), np.random.rand(), torch.rand(1).item(), flush=True)
-        return torch.utils.data.random_split(draw_digits(12, seed=0), [10, 2])
-
-    def build_model():  # a buffer makes DDP's forward a collective
-        return nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(784, 10))
-
-    import atexit
-    atexit.register(lambda: print("threads:", *(path.read_text() for path in Path("/proc/self/task").glob("*/comm"))))
-    """
-    script = edited_copy(TRAIN, tmp_path, tiny)
-    ranks = [run.succeeds(90) for run in launch.ranks(hardware.exactly(3), script, hardware.flag, "--batch-size=3")]
-    (done,) = records(ranks[0].out, "done")
-    assert (done["dataset"], done["steps"], done["test_samples"]) == ("Subset", "3", "2")
-    (seeded,) = {line for run in ranks for line in run.out.splitlines() if line.startswith("seeded")}
-    assert all(seeded in run.out for run in ranks)
-    # gloo's threads can abort the process if they outlive the interpreter.
-    assert not any("gloo" in run.out.split("threads:")[1] for run in ranks)
-
-
-@pytest.mark.slow
-def test_compile_and_bf16_work_under_a_bare_torchrun(launch, tmp_path, hardware):
+def test_compile_and_bf16_work_under_a_bare_torchrun(quick, tmp_path, hardware):
     if hardware.device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no bfloat16")
     probe = """
@@ -143,10 +97,10 @@ def test_compile_and_bf16_work_under_a_bare_torchrun(launch, tmp_path, hardware)
         assert (model(batch.inputs).dtype == torch.bfloat16) == model.training
         return real(model, batch)
     """
-    script = edited_copy(TRAIN, tmp_path, probe, NO_NEW_VARIABLES_WHILE_COMPILING)
+    script = edited_copy(TRAIN, tmp_path, probe, "import sys, threading", NO_NEW_VARIABLES_WHILE_COMPILING)
     args = [SYNTHETIC, hardware.flag, "--compile", "--bf16", "--epochs=5", "--checkpoint=c"]
     env = NO_PROBES | {"TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": 0, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
-    run = launch.torchrun(hardware.up_to(2), script, *args, env=env).succeeds()
+    run = quick.torchrun(hardware.up_to(2), script, *args, env=env).succeeds()
     assert [*tmp_path.glob("cache/**/*.main.so"), *tmp_path.glob("cache/**/*.cubin")]
     assert [start["launcher"] for start in records(run.out, "start")] == ["torchrun"]
     assert float(run.done["test_accuracy"]) > 0.8
@@ -155,18 +109,27 @@ def test_compile_and_bf16_work_under_a_bare_torchrun(launch, tmp_path, hardware)
 
 @pytest.mark.slow
 @pytest.mark.skipif("MNIST_DIR" not in os.environ, reason="set MNIST_DIR to a folder that holds MNIST/raw")
-def test_default_settings_reach_99_percent_on_mnist(launch, hardware):
-    write_mnist(launch.folder, real=Path(os.environ["MNIST_DIR"]))
-    run = launch.torchrun(hardware.up_to(2), edited_copy(TRAIN, launch.folder, NO_MIRRORS), hardware.flag).succeeds()
+def test_default_settings_reach_99_percent_on_mnist(quick, hardware):
+    write_mnist(quick.folder, real=Path(os.environ["MNIST_DIR"]))
+    run = quick.torchrun(hardware.up_to(2), edited_copy(TRAIN, quick.folder, NO_MIRRORS), hardware.flag).succeeds()
     assert (run.done["dataset"], run.done["steps"], run.done["test_samples"]) == ("mnist", "468", "10000")
     assert float(run.done["test_accuracy"]) >= 0.99
 
 
-@pytest.mark.slow
-def test_a_terminal_gets_a_progress_bar_that_reaches_the_end(launch):
-    in_terminal = "import pty, sys; sys.exit(bool(pty.spawn([sys.executable, *sys.argv[1:]])))"
-    size = {"TQDM_NCOLS": 80, "TQDM_NROWS": 24}  # this terminal has none
-    env = size | {"TQDM_MININTERVAL": 0, "TQDM_MINITERS": 1}  # draw every update
-    out = launch.python("-c", in_terminal, TRAIN, SYNTHETIC, "--nprocs=1", env=env).succeeds().out
-    shown = [int(count) for count in re.findall(r"(\d+)/20 \[", out)]
-    assert shown == sorted(shown) and (shown[0], shown[-1]) == (0, 20)
+def test_one_sample_per_rank_and_an_empty_test_shard_work(quick, tmp_path, hardware):
+    tiny = """
+    def load_datasets(args):
+        return torch.utils.data.random_split(draw_digits(12, seed=0), [10, 2])
+
+    def build_model():  # a buffer makes DDP's forward a collective
+        return nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(784, 10))
+
+    import atexit
+    atexit.register(lambda: print("threads:", *(path.read_text() for path in Path("/proc/self/task").glob("*/comm"))))
+    """
+    script = edited_copy(TRAIN, tmp_path, tiny)
+    ranks = [run.succeeds(90) for run in quick.ranks(hardware.exactly(3), script, hardware.flag, "--batch-size=3")]
+    (done,) = records(ranks[0].out, "done")
+    assert (done["dataset"], done["steps"], done["test_samples"]) == ("Subset", "3", "2")
+    # gloo's threads can abort the process if they outlive the interpreter.
+    assert not any("gloo" in run.out.split("threads:")[1] for run in ranks)

@@ -1,4 +1,4 @@
-"""The training loop against a bare, hand-tuned DDP loop and a tuned Accelerate.
+"""The training loop against a bare, hand-tuned DDP loop, a tuned Accelerate and an untuned loop.
 
 Whole runs differ by more than the loops do, so this takes many short turns in the same processes.
 Run it under torchrun, with MNIST in data/.
@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ddp_mnist
 from ddp_mnist import Digits, Run, build_model, build_optimizer, collate, load_datasets, lr_factor
 
-TURNS, STEPS = 24, 50
+TURNS, STEPS = 20, 50
 digits: Any = None
 
 
@@ -43,20 +43,24 @@ def ours(run: Run) -> Callable[[int], None]:
     return turn
 
 
-def peer(run: Run, accelerated: bool = False) -> Callable[[int], None]:
+def peer(run: Run, accelerated: bool = False, tuned: bool = True) -> Callable[[int], None]:
     """Our model, data set and optimizer, with no seeding, counting, checks or schedule."""
     model = build_model().to(run.device)
-    optimizer, backward = build_optimizer(model, run.args), torch.Tensor.backward
+    optimizer, backward, samples = build_optimizer(model, run.args), torch.Tensor.backward, digits
+    if not tuned:  # torch's default layout and optimizer, and one read for each image
+        for weight in model.parameters():
+            weight.data = weight.new_empty(weight.shape).copy_(weight.data)
+        optimizer, samples = torch.optim.AdamW(model.parameters(), run.args.lr), TensorDataset(*digits[:])
     order = {"shuffle": True} if accelerated else {"sampler": DistributedSampler(digits)}
     size, pin = run.args.batch_size // run.job.world_size, run.device.type == "cuda"
-    loader = DataLoader(digits, size, collate_fn=collate, pin_memory=pin, **order)
+    loader = DataLoader(samples, size, collate_fn=collate, pin_memory=pin, **order)
     if accelerated:
         options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
         accelerator = Accelerator(cpu=run.device.type == "cpu", kwargs_handlers=[options])
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
         backward = accelerator.backward
     else:
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        model = DistributedDataParallel(model, gradient_as_bucket_view=tuned)
     assert len(loader) == STEPS and isinstance(model, DistributedDataParallel)
 
     def turn(_: int) -> None:
@@ -72,6 +76,7 @@ def peer(run: Run, accelerated: bool = False) -> Callable[[int], None]:
 
 def fit(run: Run) -> None:
     loops = {"ours": ours(run), "bare": peer(run), "bare_again": peer(run), "accelerate": peer(run, accelerated=True)}
+    loops["untuned"] = peer(run, tuned=False)
     names, seconds = list(loops), {name: [] for name in loops}
     for epoch in run.epochs():
         first = epoch % len(names)
@@ -84,7 +89,7 @@ def fit(run: Run) -> None:
         return median(theirs / own for own, theirs in zip(seconds[name], seconds[against], strict=True))
 
     if run.job.rank == 0:
-        ratios = {"bare": speed("ours", "bare"), "accelerate": speed("ours", "accelerate")}
+        ratios = {name: speed("ours", name) for name in ("bare", "accelerate", "untuned")}
         ddp_mnist.emit("ratios", **ratios, noise=speed("bare_again", "bare"))
 
 
