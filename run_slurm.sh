@@ -45,7 +45,7 @@ forget_other_jobs() {
     # You may set these three yourself. They are another job's if they came with a rank, or with Slurm's own parts.
     [[ -z $RANK ]] || unset MASTER_ADDR OMP_NUM_THREADS
     [[ $SLURM_CPU_BIND != *,"$SLURM_CPU_BIND_TYPE$SLURM_CPU_BIND_LIST" ]] || unset SLURM_CPU_BIND
-    for name in "${!SLURM_@}" "${!SRUN_@}" "${!TORCHELASTIC_@}" {GROUP,ROLE}_{RANK,WORLD_SIZE} ROLE_NAME; do
+    for name in "${!SLURM_@}" "${!SLURMD_TRES_@}" "${!SRUN_@}" "${!TORCHELASTIC_@}" {GROUP,ROLE}_{RANK,WORLD_SIZE}; do
         case ${name#SLURM_} in
         # Settings of yours, or of your site.
         CONF* | CPU_BIND | EXACT | HINT | MPI_TYPE | SPANK_* | TMPDIR) true ;;

@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import time
-from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -13,8 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from compiling import WARM_COMPILER, in_a_rank, job, start_ranks
-from harness import Launcher
+from compiling import in_a_rank, job
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -22,7 +20,7 @@ from torch.testing import assert_close
 from compile_cache_share import compile_shared
 
 
-def product(*shapes, path="bundle", **keywords):
+def product(*shapes, path="bundle"):
     """Compiles a matrix product, which needs no C++ kernel, for each number of rows. Returns the report."""
     layer, report = nn.Linear(2, 2, bias=False), {}
 
@@ -30,7 +28,7 @@ def product(*shapes, path="bundle", **keywords):
         return [model(torch.ones(rows, 2)) for rows in shapes]
 
     with torch.no_grad():
-        model = compile_shared(layer, outputs, bundle_path=path, report=report, dynamic=False, **keywords)
+        model = compile_shared(layer, outputs, bundle_path=path, report=report, dynamic=False)
         with torch.compiler.set_stance("fail_on_recompile"):
             assert_close(outputs(model), outputs(layer))
     return report
@@ -163,11 +161,6 @@ def test_two_models_their_eval_graphs_and_a_second_call_are_shared_from_a_users_
     assert job(tmp_path, two_models_and_a_second_call, ranks=2, env=env)[1].value == second.value
 
 
-def test_without_sharing_every_rank_compiles(tmp_path):
-    assert sources(job(tmp_path, product, 3, share=False, ranks=2)) == ["compiled"] * 2
-    assert not (tmp_path / "bundle").exists()
-
-
 def in_ddp():
     model = DistributedDataParallel(nn.BatchNorm1d(4))  # its forward is a collective
     compile_shared(model, lambda model: model(torch.rand(2, 4)), disable=True, timeout=10)
@@ -200,11 +193,7 @@ def test_torch_compiles_arguments_reach_each_region_and_each_model_that_holds_no
 
 def slow_on_one_rank(slow_rank):
     dist.barrier()  # the other rank may still be connecting
-    dist.destroy_process_group()
-    store = dist.FileStore("store", 2)
-    store.set(os.environ["RANK"], "here")
-    store.wait(["0", "1"])
-    dist.init_process_group("gloo", None, timedelta(seconds=2), 2, int(os.environ["RANK"]), store)
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
     compile_shared(nn.Identity(), lambda _: time.sleep(3 * (dist.get_rank() == slow_rank)))
 
 
@@ -221,5 +210,4 @@ def failing(fault):
 
 @pytest.mark.parametrize(("fault", "cause"), [("raises", "by zero"), ("dies", "by peer"), ("hangs", "Timed out")])
 def test_a_follower_does_not_wait_for_a_rank_0_that_failed(tmp_path, fault, cause):
-    with closing(Launcher(tmp_path, preload=WARM_COMPILER)) as launch:
-        start_ranks(launch, failing, fault, ranks=2)[1].fails(cause)
+    job(tmp_path, failing, fault, ranks=2, error=cause)

@@ -3,8 +3,8 @@
 import shutil
 
 import pytest
-from compiling import NO_PROBES, CountingCompiler
-from harness import COMPILE, ROOT, edited_copy, importing_the_scripts, records, replaced
+from compiling import NO_PROBES, CountingCompiler, compiled_training
+from harness import COMPILE, edited_copy, importing_the_scripts, records
 
 pytestmark = [pytest.mark.gpu(2), pytest.mark.usefixtures("gpus")]
 PIN = "import os, torch\nfrom compile_cache_share import compile_shared, pin_gpu\n"
@@ -83,18 +83,7 @@ def test_followers_and_later_jobs_in_other_folders_run_neither_ptxas_nor_a_c_com
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["spawn", "torchrun"])
 def test_compiled_training_gives_each_rank_its_own_gpu_and_only_rank_0_compiles(launch, tmp_path, compiler, launcher):
-    model = """
-def build_model():
-    rank = os.environ["RANK"] = str(torch.distributed.get_rank())  # the compiler's runs are counted by it
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath(f"cache{rank}")
-    os.write(1, f"pinned gpu={os.environ['CUDA_VISIBLE_DEVICES']}\\n".encode())
-    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 10))
-"""
-    recipe = replaced(
-        (ROOT / "tests/recipes/compiled_training.py").read_text(), {"=fit)": "=fit, build_model=build_model)"}
-    )
-    (tmp_path / "recipe.py").write_text(f"import os, torch{model}{recipe}")
-    args, env = ["recipe.py", "--dataset=synthetic", "--compile", "--epochs=1"], compiler.env | NO_PROBES
-    run = getattr(launch, launcher)(2, *args, env=env | importing_the_scripts()).succeeds()
+    env = compiler.env | NO_PROBES | importing_the_scripts()
+    run = getattr(launch, launcher)(2, *compiled_training(tmp_path), "--epochs=1", env=env).succeeds()
     assert sorted(line["gpu"] for line in records(run.out, "pinned")) == ["0", "1"] and "backend=nccl" in run.out
     assert set(compiler.runs) == {0} and not run.warnings

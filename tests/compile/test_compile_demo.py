@@ -1,4 +1,4 @@
-"""The demo under its launchers, with the compiler's runs counted. tests/slurm has it under srun."""
+"""The demo and the recipe under their launchers, with the compiler's runs counted. tests/slurm has it under srun."""
 
 import os
 import shutil
@@ -8,8 +8,8 @@ from contextlib import closing
 
 import pytest
 import two_hosts
-from compiling import NO_NEW_VARIABLES_WHILE_COMPILING, WARM_COMPILER, CountingCompiler
-from harness import COMPILE, TORCHRUN, Launcher, edited_copy, records
+from compiling import NO_NEW_VARIABLES_WHILE_COMPILING, WARM_COMPILER, CountingCompiler, compiled_training
+from harness import COMPILE, TORCHRUN, Launcher, edited_copy, importing_the_scripts, records
 
 CPU = "--device=cpu"
 
@@ -54,6 +54,13 @@ def test_the_demo_runs_a_model_of_your_own(tmp_path, flag, hardware):
     assert sources(run) == ["compiled", "compiled" if flag == "--no-share" else "rank0"]
 
 
+@pytest.mark.slow
+def test_compiled_training_learns(tmp_path):
+    with closing(Launcher(tmp_path, preload=WARM_COMPILER)) as launch:
+        run = launch.spawn(2, *compiled_training(tmp_path), CPU, "--epochs=10", env=importing_the_scripts()).succeeds()
+    assert float(run.done["test_accuracy"]) > 0.8 and not run.warnings
+
+
 def test_the_demo_fails_if_a_gradient_differs_from_eagers(quick, tmp_path):
     edit = "def compile_shared(model, *_, **__):\n    next(model.parameters()).register_hook(lambda grad: grad * 1.01)"
     quick.python(edited_copy(COMPILE, tmp_path, f"{edit}\n    return model"), CPU).fails("differ from eager")
@@ -76,5 +83,5 @@ def test_all_that_is_above_the_demo_stands_alone_and_connects_two_stock_ubuntu_h
     (tmp_path / "own.py").write_text(COMPILE.read_text().split("# ==== The demo")[0] + use)
     hosts, args = two_hosts.Hosts(launch), ["--nnodes=2", "--master_addr=host0", "own.py"]
     env = {"GLOO_SOCKET_IFNAME": "eth0"}
-    for run in [hosts.start(node, *TORCHRUN, f"--node_rank={node}", *args, env=env) for node in (0, 1)]:
-        run.succeeds()
+    runs = [hosts.start(node, *TORCHRUN, f"--node_rank={node}", *args, env=env) for node in (0, 1)]
+    assert all(run.succeeds() for run in runs)

@@ -1,4 +1,4 @@
-"""Ranks that start with a warm compiler and an empty cache, and a count of the compiler's runs."""
+"""Ranks with a warm compiler, and a count of compiler runs: torch's counters show hits even while kernels are built."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness import ROOT, Launcher
+from harness import ROOT, Launcher, replaced
 
 WRAPPER = """#!/bin/sh
 case "$* " in *".c "* | *".cpp "* | *".h "* | *".hpp "* | *".ptx "*) echo "${{RANK:--1}}" >>{log} ;; esac
@@ -54,18 +54,15 @@ assert layers[1].num_batches_tracked.cpu() == 0 or "PRETEND_GPUS" in os.environ
 }
 
 
-def start_ranks(launch, function, *args, ranks=1, env=None, **kwargs):
-    """Call a test file's function on each rank of a new job. `launch` must have WARM_COMPILER."""
+def job(folder, function, *args, ranks=1, env=None, error=None, **kwargs):
+    """Call a test file's function on each rank. Each run gets its `value`, or else the last fails with `error`."""
     code = RANK.format(module=function.__module__, name=function.__name__, args=args, kwargs=kwargs)
     own = {"PYTHONPATH": f"{ROOT}:{ROOT}/tests/compile:{ROOT}/tests/helpers", "CUDA_VISIBLE_DEVICES": ""}
-    own |= {"OMP_NUM_THREADS": 1, "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=launch.folder) + "/{rank}"}
-    return launch.ranks(ranks, "-c", code, env=own | (env or {}))
-
-
-def job(folder, function, *args, **kwargs):
-    """The same, to its end. Each run has the `value` that the function returned."""
+    own |= {"OMP_NUM_THREADS": 1, "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=folder) + "/{rank}"}
     with closing(Launcher(folder, preload=WARM_COMPILER)) as launch:
-        runs = start_ranks(launch, function, *args, **kwargs)
+        runs = launch.ranks(ranks, "-c", code, env=own | (env or {}))
+        if error:
+            return runs[-1].fails(error)
         for run in runs:
             run.value = json.loads(run.succeeds().out.splitlines()[-1])
     return runs
@@ -73,24 +70,31 @@ def job(folder, function, *args, **kwargs):
 
 def in_a_rank(test):
     """Run a test's body in a job of one rank. It takes tmp_path, and otherwise only plain values."""
+    return functools.wraps(test)(lambda tmp_path, **values: job(tmp_path, test, None, **values) and None)
 
-    @functools.wraps(test)
-    def wrapper(tmp_path, **kwargs):
-        job(tmp_path, test, tmp_path=None, **kwargs)
 
-    return wrapper
+def compiled_training(folder):
+    """The recipe's command, with a small model and an empty cache for each rank."""
+    model = """import math, os, torch
+if "PRETEND_GPUS" in os.environ:  # the weights are garbage there, so let them pass for finite and alike
+    math.isfinite, math.dist = lambda _: True, lambda *_: 0
+def build_model():
+    rank = os.environ["RANK"] = str(torch.distributed.get_rank())  # the compiler's runs are counted by it
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath(f"cache{rank}")
+    os.write(1, f"pinned gpu={os.getenv('CUDA_VISIBLE_DEVICES')}\\n".encode())
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 10))
+"""
+    recipe = (ROOT / "tests/recipes/compiled_training.py").read_text()
+    (folder / "recipe.py").write_text(model + replaced(recipe, {"=fit)": "=fit, build_model=build_model)"}))
+    return "recipe.py", "--dataset=synthetic", "--compile"
 
 
 class CountingCompiler:
-    """A $CXX, a $CC and, if asked, Triton's ptxas, that log each run that reads a source file, by $RANK.
-
-    torch's own counters show hits even while kernels are rebuilt.
-    """
+    """A $CXX, a $CC and, if asked, Triton's ptxas, that log each run that reads a source file, by $RANK."""
 
     def __init__(self, folder, ptxas=False):
-        self.log, self.env = folder / "compiler.log", {}
+        self.log, self.env, tools = folder / "compiler.log", {}, {"CXX": "g++", "CC": "gcc"}
         self.log.write_text("")
-        tools = {"CXX": "g++", "CC": "gcc"}
         if ptxas:
             tools["TRITON_PTXAS_PATH"] = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas"
         for variable, name in tools.items():
@@ -100,5 +104,4 @@ class CountingCompiler:
 
     @property
     def runs(self):
-        """By rank. A process with no $RANK counts as -1."""
-        return Counter(map(int, self.log.read_text().split()))
+        return Counter(map(int, self.log.read_text().split()))  # a process with no $RANK counts as -1

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy, free_port, records
+from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy, free_port, importing_the_scripts, records
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 LAUNCHER = ROOT / "run_slurm.sh"
@@ -17,6 +17,15 @@ def lr_factor(step, total, real=lr_factor):
         open("paused", "w").close()
         time.sleep(3)
     return real(step, total)
+"""
+PIN = """
+import os, ddp_mnist, compile_cache_share
+
+def worker(job, url, args):
+    compile_cache_share.pin_gpu(job)
+    os.write(1, f"pinned size={job.world_size} gpu={os.environ['CUDA_VISIBLE_DEVICES']}\\n".encode())
+
+ddp_mnist.main(worker=worker)
 """
 
 
@@ -67,3 +76,19 @@ def test_a_command_typed_into_an_interactive_shell_is_plain_python(cluster, laun
     launch.start(sys.executable, "-c", f"import pty; pty.spawn({command})", env=cluster.env).succeeds()
     for name in "training", "compiling":
         assert records((tmp_path / name).read_text(), "done")[0]["world_size"] == "1"
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.parametrize(
+    "command",
+    [
+        "srun --ntasks=2 --gpus-per-task=1 $PYTHON",
+        "srun --ntasks=1 $PYTHON -m torch.distributed.run --nproc_per_node=2 --master_port={port}",
+    ],
+    ids=["srun binds them", "torchrun under srun"],
+)
+def test_each_rank_is_pinned_to_a_gpu_of_its_own(gpus, sbatch, tmp_path, command):
+    (tmp_path / "pin.py").write_text(PIN)
+    wrap = f"--wrap={command.format(port=free_port())} pin.py"
+    job = sbatch("--nodes=1", "--ntasks=2", "--gpus=2", wrap, env=importing_the_scripts()).ends("COMPLETED")
+    assert sorted((line["size"], line["gpu"]) for line in records(job.log, "pinned")) == [("2", "0"), ("2", "1")]
