@@ -161,6 +161,7 @@ class Task:
     device: Any = None
     manifest: Any = None
     report: Any = None
+    log: Any = None
 
     def output(self, name: str) -> str:
         return f"{self.out_dir}/{name}{self.suffix}"
@@ -170,7 +171,7 @@ class Item(NamedTuple):
     """One input, on its way to its output."""
 
     name: str
-    source: str | bytes  # a file's path, or a value as a pickle
+    source: Any  # a file's path as a string, or a value as a pickle
     logged: list  # the digest and status of the input that its output was made from, if any
 
 
@@ -287,7 +288,7 @@ def feed(task: Task, batches: Iterable, devices: list, tally: "Tally", timeout: 
         queue.close()
         queue.join_thread()
         for process in workers:
-            process.join(10)  # a thread that the task has left running could hold it for ever
+            process.join()
     finally:
         queue.cancel_join_thread()  # batches that nobody will take would hang our exit
         file.close()
@@ -412,14 +413,20 @@ def worker(index: int, path: str, devices: list, queue: Any, reports: Any, relay
         use_own_cores(index, devices)
         task = prepare(path, devices[index])
         task.report = report
-        if index == 0:  # the rest wait, and adopt its settings: a layer may note its own GPU
+        # One worker claims the folder. The others wait, and adopt its digest of the settings,
+        # or a layer that notes its own GPU would make them look like another task.
+        if index == 0:
             claim_folder(task)
         else:
             task.manifest[SETTINGS] = relay.get()
         relay.put(task.manifest[SETTINGS])
-        report("ready")
-        work(task, queue)
-        return report("finished")
+        # Each process has a log of its own, since appends from two nodes can mix on NFS.
+        with open(f"{task.out_dir}/{LOGS}/{task.run_id}-{os.getpid()}.jsonl", "ab", 0) as task.log:
+            report("ready")
+            work(task, queue)
+        report("finished")
+        signal.alarm(10)  # a thread that the task has left running could hold up our exit for ever
+        return
     except Stop as stop:
         message = str(stop)
     except BaseException as error:
@@ -483,6 +490,7 @@ def prepare(path: str, device: torch.device) -> Task:
     torch.set_default_dtype(task.dtype)
     task.device = device
     task.b = map_nest(to_device, task.b)
+    # Your files are read now, since you may edit them during a slow build.
     task.manifest = code_digests() | check_globals(callers_globals)
     settings = [task.model, task.load, task.collate, task.encode]
     if not isinstance(task.model, nn.Module):
@@ -492,7 +500,7 @@ def prepare(path: str, device: torch.device) -> Task:
     weights = digest(task.model.state_dict())
     task.model._apply(to_device)  # as .to() does, but nothing public takes a function
     settings.append(task.model.to(device).eval())
-    task.manifest |= {
+    task.manifest |= code_digests() | {  # the build may have imported more files
         "format": 1,
         "b": digest_of_b(task.b),
         "weights": weights,
@@ -519,7 +527,9 @@ def check_dropout(model: nn.Module) -> None:
 def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed() would take 5% of a fast batch
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
 
 
 def reseed_generators() -> None:
@@ -702,7 +712,7 @@ def keeps_output(task: Task, item: Item) -> bool:
     status = status_of(source)  # before the contents, so that any later change shows
     if is_done and ":" in old_status and old_status.endswith(status):
         return True  # the file is untouched, or was deleted once it was done
-    with open(source, "rb") if ":" in status else io.BytesIO(os.fsencode(source)) as file:
+    with open(source, "rb", 0) if ":" in status else io.BytesIO(os.fsencode(source)) as file:
         contents = hashlib.file_digest(file, "sha256").hexdigest()[:32]
     if is_done and old_status and old_contents != contents:  # with no status, we can't compare
         stale = f"{task.out_dir}/.stale/{task.run_id}/{name}{task.suffix}"
@@ -710,13 +720,12 @@ def keeps_output(task: Task, item: Item) -> bool:
         os.replace(output, stale)
         warn(f"{name} has changed. Its old output is now {stale}.")
         is_done = False
-    # Each process has a log of its own, since appends from two nodes can mix on NFS.
-    with open(f"{task.out_dir}/{LOGS}/{task.run_id}-{os.getpid()}.jsonl", "a") as log:
-        log.write(json.dumps([name + task.suffix, contents, status or "value"]) + "\n")
+    line = json.dumps([name + task.suffix, contents, status or "value"])
+    task.log.write(f"{line}\n".encode())  # now, so that no kill leaves an output with an old line
     return is_done
 
 
-def status_of(source: str | bytes) -> str:
+def status_of(source: Any) -> str:
     """While a file's status lasts, it need not be read. A folder or a key for `load` has none."""
     if isinstance(source, bytes):
         return "value"
@@ -860,16 +869,16 @@ def globals_read_by(task: Task) -> dict:
         seen.add(id(value))
         if isinstance(value, FunctionType | type):
             reached += getattr(value, "__bases__", ())
-            for module, name in globals_named_in(value):
-                reached.append(getattr(sys.modules[module], name))
-                found[module, name] = settings_digest(reached[-1], exact=True)
+            for module, name, part in globals_named_in(value):
+                found[module, name] = settings_digest(part, exact=True)
+                reached.append(part)
         elif not isinstance(value, ModuleType):
             reached += gc.get_referents(value)
     return found
 
 
 def globals_named_in(code: Any) -> Iterator:
-    """The module and the name of each global that a function or class of yours mentions."""
+    """The module, name and value of each global that a function or class of yours mentions."""
     source = source_of(code.__module__)
     scopes = symtable.symtable(source, "", "exec").get_children()  # type: ignore[arg-type]
     scopes = [scope for scope in scopes if scope.get_name() in re.split(r"\W", code.__qualname__)]
@@ -878,8 +887,8 @@ def globals_named_in(code: Any) -> Iterator:
         scopes += scope.get_children()
         named += [(code.__module__, x.get_name()) for x in scope.get_symbols() if x.is_global()]
     for module, name in named:
-        if (value := vars(sys.modules[module]).get(name, ...)) is not ... and name[:2] != "__":
-            yield module, name
+        if (value := vars(sys.modules[module]).get(name, ...)) is not ... and name != "__name__":
+            yield module, name, value
             if isinstance(value, ModuleType) and source_of(value.__name__):  # as in config.SCALE
                 named += [(value.__name__, x) for x in re.findall(rf"{name}\.(\w+)", str(source))]
 
@@ -1028,7 +1037,7 @@ def find_inputs(folder: Path, passed: set) -> Iterator:
             yield from find_inputs(path, passed | {path.resolve()})
 
 
-def run_files(args: argparse.Namespace, **options: Any) -> dict:
+def run_files(args: Any, **options: Any) -> dict:
     job = find_job()
     passed = {args.inputs.resolve(), args.out_dir.resolve()}
     paths = list(find_inputs(args.inputs, passed)) if len(passed) == 2 else []
@@ -1047,11 +1056,11 @@ def run_files(args: argparse.Namespace, **options: Any) -> dict:
     return run(inputs, b, args.out_dir, total=len(mine), already_split=True, **options)
 
 
-def at_least(minimum: float, kind: type = int) -> Callable:
-    def number(text: str) -> Any:
-        if not kind(text) >= minimum:
+def at_least(minimum: int) -> Callable:
+    def number(text: str) -> int:
+        if int(text) < minimum:
             raise argparse.ArgumentTypeError(f"must be at least {minimum}, not {text}")
-        return kind(text)
+        return int(text)
 
     return number
 
@@ -1072,7 +1081,7 @@ def main() -> None:
     add("--nprocs", type=at_least(1), help="workers; unset: one per GPU, or 2 (1 under a launcher)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if any")
     add("--seed", type=at_least(0), default=0, help="for initial weights, noise and the demo")
-    add("--timeout", type=at_least(1, float), default=120, help="idle seconds before a stack dump")
+    add("--timeout", type=float, default=120, help="idle seconds before a stack dump")
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from torch.distributed.launch
     args = parser.parse_args()
 
@@ -1111,7 +1120,8 @@ class TemplateMatcher(nn.Module):
 
         def window_sums(values: Tensor) -> Tensor:
             table = nn.functional.pad(values.cumsum(1).cumsum(2), (1, 0, 1, 0))
-            return table[:, h:, w:] - table[:, h:, :-w] - table[:, :-h, w:] + table[:, :-h, :-w]
+            strips = table[:, h:] - table[:, :-h]
+            return strips[..., w:] - strips[..., :-w]
 
         spectrum = torch.fft.rfft2(images) * torch.fft.rfft2(template, size).conj()
         products = torch.fft.irfft2(spectrum, size)[:, : height - h + 1, : width - w + 1]
@@ -1140,7 +1150,7 @@ def planted(template: Tensor, seed: int, index: int) -> tuple:
     return image, top * 49 + left
 
 
-def run_demo(args: argparse.Namespace, **options: Any) -> dict:
+def run_demo(args: Any, **options: Any) -> dict:
     job = find_job()
     indices = range(args.num_inputs)
     b = torch.rand(16, 16, generator=torch.Generator().manual_seed(args.seed))

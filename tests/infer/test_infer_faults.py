@@ -68,6 +68,13 @@ def test_a_worker_that_quits_with_exit_0_fails_the_run(task, action):
     task(ENDLESS, f"if a[0] == 17: {action}\nreturn a").fails("a worker", within=SOON)
 
 
+@pytest.mark.slow
+def test_a_worker_that_is_done_but_cannot_exit_hides_no_death_of_another(task):
+    init = "threading.Thread(target=time.sleep, args=[1000]).start()"
+    forward = "meet(2)\nif a == 1: time.sleep(2); os._exit(9)\nreturn a"
+    task("go(numbers(8), Model, nprocs=2, batch_size=1)", forward, init).refuses("died", within=SOON)
+
+
 def test_a_failing_producer_ends_the_workers_although_large_batches_wait(task):
     main = "go(((i, torch.ones(10**6) * (1 // (4 - i))) for i in range(9)), Model, batch_size=1)"
     task(main, "time.sleep(1000)").fails("ZeroDivisionError", within=SOON)

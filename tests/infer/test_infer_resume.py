@@ -142,6 +142,14 @@ def test_a_resume_stops_on_any_change_to_the_task_and_force_goes_on(task, begun)
     assert counts(task(**TASK, COUNT=5, SEED=1, RESUME=1)) == (0, 5)  # the folder is now that task's
 
 
+def test_a_file_counts_as_it_was_imported_also_if_the_builder_imports_it(task):
+    Path("late.py").write_text("SCALE = 1")
+    init = "import late\nPath('task.py').write_text('an edit during the build')"
+    task(init=init).succeeds()
+    Path("late.py").write_text("SCALE = 2")
+    task(init=init, RESUME=1).refuses("different code in late.")
+
+
 def test_the_same_task_resumes_in_new_processes_whatever_its_comments_and_how_the_work_is_done(task, begun, launch):
     main = replaced(TASK["main"], {"seed=": "nprocs=2, batch_size=1, readers=2, resume=True, seed="})
     edited = TASK | {"main": main, "forward": replaced(TASK["forward"], {"a comment": "another\n"})}
