@@ -60,10 +60,10 @@ def test_a_stale_bundle_is_rebuilt_although_the_nodes_own_cache_has_the_graph(tm
     assert sources(job(tmp_path, product, 4, ranks=2, env=warm)) == ["compiled", "rank0"]
 
 
-@pytest.mark.parametrize("kind", ["empty", "cut short", "one bit flipped", "an earlier release's"])
+@pytest.mark.parametrize("kind", ["empty", "cut short", "altered, yet loadable", "an earlier release's"])
 def test_a_damaged_or_old_bundle_is_rebuilt(tmp_path, saved, kind):
     mark, old = b"compile-cache-share bundle\n", pickle.dumps({"fingerprint": {"format": 1}, "files": {}})
-    bundles = {"empty": b"", "cut short": saved[:-1], "one bit flipped": saved.replace(b"extern_", b"extern^", 1)}
+    bundles = {"empty": b"", "cut short": saved[:-1], "altered, yet loadable": saved + b"\0"}
     (tmp_path / "bundle").write_bytes(bundles.get(kind, mark + hashlib.sha256(old).digest() + old))
     assert sources(job(tmp_path, product, 3) + job(tmp_path, product, 3)) == ["compiled", "bundle"]
 

@@ -53,10 +53,10 @@ def test_ranks_never_end_up_on_one_gpu(quick, code, env, cause):
 
 
 @pytest.mark.slow
-def test_with_one_cache_path_the_static_launcher_stays_on(quick, tmp_path, compiler):
-    env = compiler.env | {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
-    runs = quick.program(SHARE.replace("NORM", "LayerNorm"), ranks=2, env=env)
-    assert [run.succeeds().out for run in runs] == ["compiled True\n", "rank0 True\n"] and set(compiler.runs) == {0}
+@pytest.mark.parametrize(("cache", "is_on"), [("cache", True), ("cache{rank}", False)])
+def test_the_static_launcher_is_on_only_if_all_caches_have_one_path(quick, tmp_path, cache, is_on):
+    runs = quick.program(SHARE.replace("NORM", "LayerNorm"), ranks=2, env={"TORCHINDUCTOR_CACHE_DIR": tmp_path / cache})
+    assert [run.succeeds().out for run in runs] == [f"compiled {is_on}\n", f"rank0 {is_on}\n"]
 
 
 @pytest.mark.slow

@@ -47,8 +47,8 @@ def test_a_restart_from_the_bundle_under_plain_python_compiles_nothing_on_any_ra
 
 
 @pytest.mark.parametrize("flag", ["--regional", "--no-share", "--inference"])
-def test_the_demo_runs_a_model_of_your_own(tmp_path, flag, hardware):
-    edit = "build_model = lambda args: nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in 'abc'))"
+def test_the_demo_runs_your_own_model_with_dropout(tmp_path, flag, hardware):
+    edit = "build_model = lambda _: nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.Dropout()) for _ in 'ab'))"
     with closing(Launcher(tmp_path, preload=WARM_COMPILER if hardware.device == "cpu" else None)) as launch:
         run = launch.spawn(hardware.exactly(2), edited_copy(COMPILE, tmp_path, edit), hardware.flag, flag).succeeds()
     assert sources(run) == ["compiled", "compiled" if flag == "--no-share" else "rank0"]
