@@ -42,7 +42,8 @@ forget_other_jobs() {
     )"
     [[ -n $tasks ]] || die "squeue did not find job $SLURM_JOB_ID."
 
-    # You may set these three yourself. They are another job's if they came with a rank, or with Slurm's own parts.
+    # You may set these three yourself. They are another job's if they came with a rank, or with the parts that Slurm
+    # lists beside a binding of its own. That binding may name CPUs that this job doesn't have, and srun would fail.
     [[ -z $RANK ]] || unset MASTER_ADDR OMP_NUM_THREADS
     [[ $SLURM_CPU_BIND != *,"$SLURM_CPU_BIND_TYPE$SLURM_CPU_BIND_LIST" ]] || unset SLURM_CPU_BIND
     for name in "${!SLURM_@}" "${!SLURMD_TRES_@}" "${!SRUN_@}" "${!TORCHELASTIC_@}" {GROUP,ROLE}_{RANK,WORLD_SIZE}; do
@@ -107,6 +108,7 @@ task() {
     local ranks visible gpus=${SLURM_GPUS_ON_NODE:-0}
     IFS=, read -ra ranks <<<"$SLURM_GTIDS"
     IFS=, read -ra visible <<<"$CUDA_VISIBLE_DEVICES"
+    # With more tasks than GPUs, NCCL fails. With fewer, GPUs stand idle.
     ((gpus == 0 || gpus == ${#ranks[@]})) ||
         die "$SLURMD_NODENAME has ${#ranks[@]} task(s) for $gpus GPU(s). Use --gres=gpu:N with --ntasks-per-node=N." \
             "With a --gpus option, add --gres=none."
