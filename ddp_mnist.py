@@ -10,8 +10,10 @@ functions of (seed, step), and the ranks take every other decision together.
 
     python ddp_mnist.py                        # one rank per GPU, or 2 on the CPU
     torchrun --nproc_per_node=2 ddp_mnist.py   # also with --nnodes
-    srun python ddp_mnist.py --checkpoint run.pt             # SIGTERM saves, and stops
-    srun python ddp_mnist.py --checkpoint run.pt --resume    # carries on
+    srun python ddp_mnist.py --checkpoint run.pt
+
+With --checkpoint, SIGTERM saves and stops, while Ctrl-C only stops. To carry on, add --resume.
+RESUME=1, a Slurm requeue and torchrun's --max-restarts count as that flag.
 
 Did mp.spawn give you "takes 3 positional arguments but 4 were given"? It passes the rank by itself,
 so leave the rank out of its `args`. `spawn_ranks` shows the call.
@@ -82,7 +84,8 @@ FLAGS = argparse.ArgumentParser(add_help=False)  # parse_args adds the script's 
 def build_model(args: Namespace | None = None) -> nn.Module:
     """Put all that is trained in here: a loss's parameters, or several models in an nn.ModuleDict.
 
-    `args` has the flags. A part in eval mode stays in it, but a whole model is put in train mode.
+    `args` has the flags. A model that is wholly in eval mode, as pretrained ones often are, is put
+    in train mode. If only some of its layers are in eval mode, they stay so.
     """
     model = nn.Sequential(
         nn.Conv2d(1, 8, 5),
@@ -99,7 +102,7 @@ def build_model(args: Namespace | None = None) -> nn.Module:
     return model.to(memory_format=torch.channels_last)  # much faster pooling
 
 
-def load_datasets(args: Namespace) -> tuple[Any, Any]:
+def load_datasets(args: Namespace) -> tuple:
     """The training set and the test set, or [] for none: map-style Datasets, and no streams.
 
     This may download, and take as long as it needs. Augment as you like: for each batch, the
@@ -172,14 +175,15 @@ def fit(run: "Run") -> None:
         for step in run.steps(epoch):
             # Leave the gradients of the mean loss over all ranks. Clip them after this line.
             loss = run.backward(ddp)  # noqa: F841
-            # Set this step's rate. A scheduler replaces these two lines.
+            # Set this step's rate. If you use a scheduler, delete these two lines.
             for group, peak in zip(optimizer.param_groups, peak_lrs, strict=True):
                 group["lr"] = peak * float(lr_factor(step, run.total))
             optimizer.step()
             # Log float(loss), step a scheduler, update an EMA, or call run.test every N steps.
 
         metrics = run.test(epoch)  # noqa: F841
-        # Keep a best model here, with run.save_weights(path) and its score in run.state.
+        # The epoch's last lines. Keep a best model, with run.save_weights(path) and its score in
+        # run.state, or stop early with `break`.
 
 
 def shards(size: int, steps: range, job: "Job", args: Namespace) -> Iterator[list[int]]:
@@ -226,6 +230,7 @@ class Run:
     job: Job
     device: torch.device
     args: Namespace
+    record: dict  # what the ranks, and a resume, must have in common
 
     step = 0  # the step under way or last done, counting from 1
     epoch = 1
@@ -241,11 +246,10 @@ class Run:
         self.total = self.args.epochs * self.per_epoch
         self.state: dict = {}  # yours, and saved for each rank. It resumes on the CPU
         self.model_with_loss = ModelWithLoss(self)  # to wrap in DDP; it calls compute_metrics
-        self.record: dict = {}  # what the ranks, and a resume, must have in common
         self.given: dict = {}  # to `resume`, by name
         self.sums: Any = Counter()  # of this epoch's loss and items
         self.report: dict = {"test_samples": len(self.test_set)}
-        self.generators = find_generators(self.model)
+        self.generators = find_generators(self.model, self.train_set)
 
     def resume(self, optimizer: Optimizer, **others: Any) -> None:
         """Load --checkpoint, if it exists. From now on, save the optimizer and `others` in it.
@@ -261,10 +265,11 @@ class Run:
             load_checkpoint(self, self.args.checkpoint)
 
     def epochs(self) -> Iterator[int]:
-        """From 1, or from the checkpoint's epoch. Its last lines may run with no step before them.
+        """From 1, or from the checkpoint's epoch.
 
-        So in those, use run.step and not `step`. And to do a thing once, such as unfreezing layers
-        and wrapping in DDP again, write `if epoch >= N and <still frozen>`, and not `== N`.
+        That epoch may have no step left, so after the loop of steps, use run.step and not `step`.
+        And to do a thing once, such as unfreezing layers and wrapping in DDP again, write
+        `if epoch >= N and <still frozen>`: a resume may skip epoch N.
         """
         while self.epoch <= self.args.epochs:
             self.seed("first lines", self.epoch)  # alike on all ranks, so their data sets stay so
@@ -276,8 +281,8 @@ class Run:
     def steps(self, epoch: int) -> Iterator[int]:
         """The steps up to that epoch's end. Each is seeded, and saves come between them.
 
-        `break` ends the epoch, and the next goes on from that step. After `return`, the step is
-        saved and a resume trains on: to stop for good, make the same check after run.resume too.
+        `break` ends the epoch, and the next goes on from that step. If you `return` in a step, it
+        is saved and a resume trains on: to stop for good, make that check after run.resume too.
         A resume redoes the steps since the last save, so a log that you append to gets them twice.
         """
         if self.args.checkpoint and not self.given:
@@ -375,13 +380,14 @@ class Run:
     def micro_batches(self) -> Iterator:
         """This rank's part of this step's batch, on the device.
 
-        It is for a step of your own making, in place of `backward`. tests/recipes/gan.py has one.
+        It is for a step of your own making, in place of `backward`, as a GAN needs: scale each
+        summed loss by world_size / batch_size, and run all but the last under ddp.no_sync().
         """
         self.last_read = self.step
         return map(self.to_device, self.batches)
 
     def first_batch(self) -> Any:
-        """One micro-batch on the device, alike on all ranks, as for a compile. No step loses it."""
+        """A sample micro-batch on the device, the same on all ranks: to warm up a compile, say."""
         plan = shards(len(self.train_set), range(1), self.job._replace(rank=0), self.args)
         ((_, batches),) = self.load(self.train_set, "first", enumerate(plan))
         return self.to_device(batches[0])
@@ -423,8 +429,9 @@ class Run:
                 break
         for part, training in modes.items():  # parents come first, so a child has the last word
             part.train(training)
-        if not self.in_step and any(gather(self.sigterm)):
-            raise Stop(f"stopped by SIGTERM at step {self.step}. Use --resume for a --checkpoint.")
+        self.stopping = any(gather(self.sigterm))
+        if self.stopping and not self.in_step:  # a step under way must first end, and be saved
+            raise Stop(f"stopped by SIGTERM at step {self.step}. To carry on, add --resume.")
 
         metrics: dict = {}
         for _, key, result in sorted(chain(*gather(found)), key=lambda entry: entry[0]):
@@ -464,7 +471,7 @@ class Run:
         @cache
         def generators() -> list:
             read_batch(dataset, [0])  # a data set may make its generator only now
-            return find_generators([dataset, collate])
+            return find_generators(dataset, collate)
 
         def read(task: tuple) -> tuple:
             number, indices = task
@@ -512,10 +519,10 @@ class Run:
         if save or self.stopping or self.step % self.args.checkpoint_every == 0:
             check_and_save(self)
         if self.stopping:  # with a non-zero exit code, or Slurm takes the job for finished
-            raise Stop(f"stopped by SIGTERM at step {self.step}. Use --resume for a --checkpoint.")
+            raise Stop(f"stopped by SIGTERM at step {self.step}. To carry on, add --resume.")
 
     def finish(self) -> None:
-        """Save a step that `return` has left, but no weights that an export has changed since."""
+        """If `fit` returned in a step, save it, unless an export has since altered the weights."""
         if self.in_step and self.args.checkpoint:
             now = digest_of(measure_weights(self.model))
             if all(gather(self.left_with in (None, now))):
@@ -631,15 +638,15 @@ def seed_generators(seed: int, others: Iterable = ()) -> None:
             generator.seed(seed)
 
 
-def find_generators(holder: Any) -> list:
-    """Those in it, and at the top of your files. Unseeded, each repeats itself on every rank."""
-    reached = [holder, *map(vars, your_modules().values())]
+def find_generators(*holders: Any) -> list:
+    """Those in them, and at the top of your files. Unseeded, each repeats on every rank."""
+    reached = [*holders, *map(vars, your_modules().values())]
     seen = set(map(id, reached))
     for item in reached:  # which grows
         is_code = isinstance(item, ModuleType | FunctionType | type)
         if not is_code or is_yours(inspect.getmodule(item)):  # a library's may name temporary files
             for part in gc.get_referents(item)[:1000]:  # and not each of a million samples
-                if id(part) not in seen:
+                if type(part) is not int and id(part) not in seen:
                     seen.add(id(part))
                     reached.append(part)
     kinds = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
@@ -757,14 +764,14 @@ def load_checkpoint(run: Run, path: Path) -> None:
 
 
 def read_checkpoint(path: Path, given: dict) -> tuple:
-    """That of any release, as one flat dict, and a checksum of it."""
+    """Returns the contents, with the same keys whichever release wrote them, and a checksum."""
     with ZipFile(path) as archive:
         if member := archive.testzip():  # torch.load doesn't check the sums
             raise ValueError(f"{member} is corrupt")
         checksum = digest_of([entry.CRC for entry in archive.infolist()])
     saved: dict = dict(state={}, others={}, ranks=[])
     stored = torch.load(path, "cpu")
-    if settings := stored.pop("settings", None):  # plain_training.py kept all at the top level
+    if settings := stored.pop("settings", None):  # the layout of the former plain_training.py
         saved |= {key: stored.pop(key) for key in ("model", "optimizer", "step", "epoch")}
         saved["epoch"] += 1
         saved["recipe"] = {key: settings[key] for key in ("samples", "batch_size", "lr")}
@@ -785,7 +792,7 @@ def accept_changes(run: Run, saved: dict) -> dict:
         run.record["init_from"] = before.get("init_from", "None")
     changes = compare_records(before, run.record, "in the checkpoint", "now")
     if len(saved["ranks"]) not in (0, run.job.world_size):
-        changes["ranks"] = "each rank saved its own state, but on other ranks all must get rank 0's"
+        changes["ranks"] = "the number of ranks has changed, so rank 0's state replaces each rank's"
     if saved["step"] > run.total:
         changes["steps"] = f"it has done {saved['step']} steps, of now {run.total}"
 
@@ -795,16 +802,15 @@ def accept_changes(run: Run, saved: dict) -> dict:
     )
     if any(" scheduler " in key for key in run.record.keys() - before):
         fixed += "|epochs|lr"  # an old checkpoint can't tell whether its scheduler depends on them
-    if stuck := "; ".join(text for key, text in changes.items() if re.fullmatch(fixed, key)):
+    problem = f"cannot resume from {run.args.checkpoint}: {'; '.join(changes.values())}"
+    if any(re.fullmatch(fixed, key) for key in changes):
         raise Stop(
-            f"cannot resume from {run.args.checkpoint}, even with --force: {stuck}. Give another"
+            f"{problem}. Even --force can't undo steps, or change the batch size, the number of"
+            " samples, the parameters, a scheduler, or an optimizer beyond its rate. Give another"
             f" --checkpoint, with --init-from {run.args.checkpoint} if its weights still fit."
         )
     if changes and not run.args.force:
-        raise Stop(
-            f"cannot resume from {run.args.checkpoint}: {'; '.join(changes.values())}. Give another"
-            " --checkpoint to start anew, or --force to go on from this one."
-        )
+        raise Stop(f"{problem}. Give another --checkpoint, or --force to go on from this one.")
     for text in changes.values():
         print_warning(f"--force lets this pass: {text}.")
     return changes
@@ -857,8 +863,8 @@ def record_data(run: Run, name: str, dataset: Any) -> None:
     # Through the loader: if the data set opened a file in this process, its workers would share it.
     for _, batches in run.load(dataset, name, plan, split=False):
         tensors = filter(torch.is_tensor, tree_leaves(tree_map_only(MutableMapping, dict, batches)))
-        sizes = (tensor.to_dense().double().nan_to_num(0, 0, 0).abs() for tensor in tensors)
-        reads.append([size.flatten().cumsum(0).norm().item() for size in sizes])
+        positive = (tensor.to_dense().double().nan_to_num(0, 0, 0).abs() for tensor in tensors)
+        reads.append([values.flatten().cumsum(0).norm().item() for values in positive])
     for number, values in enumerate(zip(*reads, strict=False)):
         if len(set(values)) == 1:  # otherwise it has noise that we can't seed
             run.record[f"the fingerprint of tensor {number} of a few {name}"] = values[0]
@@ -880,8 +886,9 @@ def record_optimizers(run: Run) -> None:
 
 
 def code_digests() -> dict:
-    return {  # unparse leaves out comments and layout
-        f"the code in {name}": digest_of(ast.unparse(ast.parse(Path(module.__file__).read_bytes())))
+    """Going through the syntax tree leaves out comments and layout."""
+    return {
+        f"{name}'s code": digest_of(ast.unparse(ast.parse(Path(module.__file__).read_bytes())))
         for name, module in your_modules().items()
     }
 
@@ -894,9 +901,10 @@ def your_modules() -> dict:
 
 def is_yours(module: Any) -> bool:
     """Whether it comes from a Python file that is neither installed nor of the standard library."""
-    file = str(inspect.getattr_static(module, "__file__", ""))  # wakes no lazy module
-    is_library = "-packages/" in file or file.startswith(os.path.dirname(os.__file__))
-    return not is_library and file.endswith(".py") and os.path.isfile(file)
+    file = str(getattr(module, "__file__", ""))
+    if re.search("/(site|dist)-packages/", file) or file.startswith(os.path.dirname(os.__file__)):
+        return False
+    return file.endswith(".py") and os.path.isfile(file)
 
 
 def compare_records(one: dict, other: dict, here: str, there: str) -> dict:
@@ -1005,8 +1013,8 @@ def run_task(job: Job, device: torch.device, args: Namespace) -> None:
             f" to {len(train_set)}, the training samples."
         )
     seed_generators(seed)
-    run = Run(prepare_model(args).to(device), train_set, test_set, job, device, args)
-    run.record = code_digests() | record
+    model = prepare_model(args).to(device)  # which may import more of your files
+    run = Run(model, train_set, test_set, job, device, args, code_digests() | record)
     record_data(run, "samples", train_set)
     record_data(run, "test_samples", test_set)
     saving = f"every {args.checkpoint_every} steps to {'a' if args.checkpoint else 'no'} file"
@@ -1098,7 +1106,7 @@ def connect_ranks(job: Job, url: str, device: torch.device, timeout: float) -> d
             # If torchrun was killed while we imported torch, don't wait for the next on its port.
             socket.create_connection((environ["MASTER_ADDR"], env_number("MASTER_PORT")))
         limit = timedelta(seconds=timeout)
-        store, _, _ = next(dist.rendezvous(url, job.rank, job.world_size, timeout=limit))
+        store, *_ = next(dist.rendezvous(url, job.rank, job.world_size, timeout=limit))
         store = dist.PrefixStore(name_this_attempt(store, job), store)
         choose_gloo_interface(store, job)
         # CPU tensors and objects go over gloo, so ranks can agree without waiting for their GPUs.
@@ -1127,7 +1135,7 @@ def name_this_attempt(store: dist.Store, job: Job) -> str:
     Its restart count can differ between nodes, so the ranks ask rank 0 for a new prefix instead.
     """
     unique = os.urandom(8).hex()
-    if job.rank > 0:
+    if job.rank:
         store.set(f"asking/{job.rank}", unique)
         prefix = store.get(unique).decode()
         store.add(prefix, 1)
@@ -1261,7 +1269,7 @@ def parse_args() -> Namespace:
     add("--lr", type=at_least(1e-12, float), default=0.01, help="peak learning rate")
     add("--checkpoint", type=Path, help="file to save to; all ranks must see it")
     add("--checkpoint-every", type=at_least(1), default=100, help="steps between checks and saves")
-    add("--resume", action="store_true", help="carry on from --checkpoint; so does RESUME=1")
+    add("--resume", action="store_true", help="carry on from --checkpoint, if it exists")
     add("--force", action="store_true", help="resume although the task or its flags have changed")
     add("--init-from", type=Path, help="checkpoint or state dict whose weights to start from")
     add("--compile", action="store_true", help="use torch.compile")

@@ -2,9 +2,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from contextlib import closing
-from multiprocessing import forkserver
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,15 +18,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [QUICK_IMPORTS, os.geten
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
-FORK_SERVERS = defaultdict(forkserver.ForkServer)
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    # Each folder's tests fork their processes from a server with other imports, but multiprocessing has only one.
-    forkserver._forkserver = server = FORK_SERVERS[item.path.parent]
-    for name in "ensure_running", "connect_to_new_process", "set_forkserver_preload":
-        setattr(forkserver, name, getattr(server, name))
     if (marker := item.get_closest_marker("gpu")) and "gpus" not in item.fixturenames:
         need_gpus(*marker.args)
 
@@ -134,26 +125,6 @@ def outside_any_job():
     yield
     os.environ.clear()
     os.environ.update(before)
-
-
-@pytest.fixture
-def fake_gpus(monkeypatch):
-    """Pretend that there are GPUs to count. That tests our arithmetic, and is no GPU test."""
-
-    def pretend(count):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-
-    return pretend
-
-
-@pytest.fixture
-def group_of_one():
-    """A real process group inside pytest, for checks that need no second rank."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(scope="session")

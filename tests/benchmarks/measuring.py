@@ -1,6 +1,5 @@
 """What the benchmarks share: clocks, and the cells of their tables."""
 
-import gzip
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from harness import ROOT, Launcher, Run
+from harness import ROOT, Run
 
 PROGRAMS = Path(__file__).parent / "programs"
 ENV = {"PYTHONPATH": ROOT}
@@ -26,12 +25,6 @@ def in_turn(names: list[str], seed: int) -> list[str]:
     """A different contender goes first in each round, and none pays for flushing the files that were just made."""
     os.sync()
     return names[seed % len(names) :] + names[: seed % len(names)]
-
-
-def unpack_mnist(launch: Launcher, mnist: Path) -> None:
-    (raw := launch.folder / "data/MNIST/raw").mkdir(parents=True)
-    for path in (mnist / "MNIST/raw").iterdir():  # torchvision, which the peers use, wants them unpacked
-        (raw / path.stem).write_bytes((gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes()))
 
 
 def seconds(start: Callable[[], Run]) -> float:

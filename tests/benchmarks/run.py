@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, help="default: as many as the README's figures have")
     args = parser.parse_args()
     mnist = Path(os.environ.get("MNIST_DIR", "data")).resolve()
-    if args.only in (None, "train", "plain") and not (mnist / "MNIST/raw").is_dir():
+    if args.only in (None, "train") and not (mnist / "MNIST/raw").is_dir():
         parser.error(f"no MNIST/raw in {mnist}. Run ddp_mnist.py once, or set MNIST_DIR.")
     for name in [args.only] if args.only else BENCHMARKS:
         _, make_tables, rounds = BENCHMARKS[name]

@@ -19,7 +19,6 @@ import forks
 
 ROOT = Path(__file__).resolve().parents[2]
 TRAIN, INFER, COMPILE = (ROOT / f"{name}.py" for name in ("ddp_mnist", "multi_gpu_inference", "compile_cache_share"))
-PLAIN_TRAINING, PLAIN_INFERENCE = (ROOT / f"tests/recipes/plain_{name}.py" for name in ("training", "inference"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LAUNCHER_VARIABLES = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "RANK", "WORLD_")
 LAUNCHER_VARIABLES += ("GLOO_", "OMPI_", "PMI_", "RESUME")
@@ -62,17 +61,14 @@ def edited_copy(script, folder, *edits):
     """A user's copy of a script: later definitions replace its own."""
     body, guard, entry = script.read_text().rpartition('\nif __name__ == "__main__":')
     edit = "\n".join(map(textwrap.dedent, edits))
-    used = {node.id for node in ast.walk(ast.parse(body + guard + entry + edit)) if is_read(node)}
+    nodes = ast.walk(ast.parse(body + guard + entry + edit))
+    used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     for node in ast.parse(edit).body:
         names = [getattr(node, "name", None), *(getattr(name, "id", None) for name in getattr(node, "targets", []))]
         assert set(names) - {None} <= used, f"the edit defines {names}, which nothing in {script.name} uses"
     path = folder / f"copy_{uuid.uuid4().hex[:6]}.py"
     path.write_text(f"{body}\n{edit}\n{guard}{entry}")
     return path
-
-
-def is_read(node):
-    return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
 
 
 def readme_code(name, fixed=True):

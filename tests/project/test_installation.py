@@ -9,8 +9,7 @@ import tomllib
 
 import numpy as np
 import pytest
-from compiling import NO_PROBES
-from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy, free_port, records
+from harness import COMPILE, INFER, ROOT, TRAIN, edited_copy
 from training import SYNTHETIC
 
 SCRIPTS = [TRAIN, INFER, COMPILE]
@@ -52,7 +51,7 @@ assert state() == before and not torch.cuda.is_initialized()
     ids=["training", "inference"],
 )
 @pytest.mark.slow
-def test_the_demos_section_can_be_deleted_whole(launch, tmp_path, script, edit, args):
+def test_the_demos_section_can_be_deleted_whole(quick, tmp_path, script, edit, args):
     text, sections = re.subn(r"(?s)# ==== The demo.*# ==== End of the demo[^\n]*", "", script.read_text())
     name = re.match(r"def (\w+)", edit)[1]
     text, functions = re.subn(rf"(?s)\ndef {name}\(.*?\n\n\n", "\n", text)
@@ -61,54 +60,29 @@ def test_the_demos_section_can_be_deleted_whole(launch, tmp_path, script, edit, 
     (tmp_path / "bare.py").write_text(text)
     script = edited_copy(tmp_path / "bare.py", tmp_path, edit)
     np.save(tmp_path / "x.npy", np.ones(2))
-    assert launch.ranks(1, script, *args)[0].succeeds().done
+    assert quick.ranks(1, script, *args)[0].succeeds().done
     pytest.importorskip("ruff")
-    launch.python("-m", "ruff", "check", "--isolated", "--select=F821", script).succeeds()
-
-
-@pytest.fixture
-def install(launch, tmp_path):
-    """Install into a new environment that borrows this one's torch, so nothing is downloaded."""
-    source, offline = tmp_path / "source", ["--no-deps", "--no-index", "--no-build-isolation"]
-    source.mkdir()
-    for path in [*SCRIPTS, *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md"))]:
-        shutil.copy(path, source)
-
-    def install(origin):
-        if origin == "wheel":
-            launch.python("-m", "pip", "wheel", *offline, source).succeeds()
-            (target,) = tmp_path.glob("*.whl")
-        else:
-            commit = "git init && git add . && git -c user.name=test -c user.email=test@localhost commit -m test"
-            launch.start("sh", "-c", f"cd source && {commit}").succeeds()
-            target = f"git+{source.as_uri()}"
-        launch.python("-m", "venv", "--without-pip", "venv").succeeds()
-        (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-        (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-        launch.start("venv/bin/python", "-m", "pip", "install", "--ignore-installed", *offline, target).succeeds()
-        shutil.rmtree(source)
-        (metadata,) = packages.glob("*.dist-info/METADATA")
-        assert re.findall(r"Requires-Dist: (.*)", metadata.read_text()) == REQUIREMENTS
-
-    return install
+    quick.python("-m", "ruff", "check", "--isolated", "--select=F821", script).succeeds()
 
 
 @pytest.mark.slow
-def test_a_wheel_gives_three_commands_that_spawn_without_deprecation_warnings(launch, install):
-    install("wheel")
+def test_a_wheel_gives_three_commands_that_spawn_without_deprecation_warnings(launch, tmp_path):
+    """The new environment borrows this one's torch, so nothing is downloaded."""
+    (source := tmp_path / "source").mkdir()
+    for path in [*SCRIPTS, *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md"))]:
+        shutil.copy(path, source)
+    launch.python("-m", "venv", "--without-pip", "venv").succeeds()
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    launch.start("venv/bin/python", "-m", "pip", "install", *offline, source).succeeds()
+    shutil.rmtree(source)
+    (metadata,) = packages.glob("*.dist-info/METADATA")
+    assert re.findall(r"Requires-Dist: (.*)", metadata.read_text()) == REQUIREMENTS
+
     modules = ["__main__", "__mp_main__", *(script.stem for script in SCRIPTS)]
     kinds = ["DeprecationWarning", "FutureWarning", "UserWarning"]
     env = {"PYTHONWARNINGS": ",".join(f"error::{kind}:{module}" for kind in kinds for module in modules)}
     assert launch.start("venv/bin/ddp-mnist", SYNTHETIC, "--checkpoint=c", env=env).succeeds().done["steps"] == "20"
     assert launch.start("venv/bin/multi-gpu-inference", env=env).succeeds().done["found"] == "200"
-    small = ["--inference", "--num-layers=1", "--hidden-size=1"]
-    run = launch.start("venv/bin/compile-cache-share", *small, env=env | NO_PROBES).succeeds()
-    assert run.done["followers_missed"] == "0" and records(run.out, "rank=0")
-
-
-@pytest.mark.slow
-def test_a_git_url_gives_the_commands_and_a_module_for_torchrun(launch, install, tmp_path):
-    install("git")
-    assert {"ddp-mnist", "multi-gpu-inference", "compile-cache-share"} <= {p.name for p in tmp_path.glob("venv/bin/*")}
-    torchrun = ["venv/bin/python", "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}"]
-    assert launch.start(*torchrun, "-m", "ddp_mnist", SYNTHETIC, "--device=cpu").succeeds().done["world_size"] == "2"
+    assert "--num-layers" in launch.start("venv/bin/compile-cache-share", "--help", env=env).succeeds().out

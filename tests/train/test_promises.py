@@ -57,7 +57,7 @@ def test_a_checkpoint_that_was_saved_after_a_break_gives_each_rank_its_state_and
     shutil.copy(RELEASED / "checkpoint-1-ea6c75f.pt", "c")
     command = [RELEASED / "rich_task.py", "--gamma=0.5", "--every=3"]
     env = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
-    for flags, named in (["--resume", "--seed=1"], "seed"), (["--force", "--epochs=4"], "even with --force"):
+    for flags, named in (["--resume", "--seed=1"], "seed"), (["--force", "--epochs=4"], "--init-from"):
         runs = [run.fails() for run in quick.ranks(2, *command, *flags, env=env)]
         assert any(named in run.err for run in runs)
     runs = [run.succeeds() for run in quick.ranks(2, *command, "--resume", env=env)]

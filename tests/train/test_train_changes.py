@@ -61,7 +61,7 @@ def run_task(launcher, *flags, edits=None):
     [
         ([], {".relu()": ".tanh()"}, "parts.layers"),
         ([], {"Layer(4, 2)": "Layer(4, 2).train()"}, "__main__"),
-        ([], {"label_smoothing=0.2": "label_smoothing=0.1"}, "ddp_mnist"),
+        ([], {"label_smoothing=0.2": "label_smoothing=0.1"}, "ddp_mnist's code"),
         ([], {"0.00": "0.50"}, "samples"),
         (["--drop=0.2"], {"0.41": "0.2"}, "drop"),  # what was typed equals the default, both times
         (["--name=mine"], {}, "name"),

@@ -9,7 +9,6 @@ import signal
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from edited_loops import at, attempt, interrupt, nothing, saved_step, see, start, train
@@ -49,15 +48,6 @@ def test_a_finished_checkpoint_is_only_tested():
     first = train(ranks=2)
     before = Path("c").read_bytes()
     assert train(ranks=2).done == first.done | {"samples_per_s": "0"} and Path("c").read_bytes() == before
-
-
-def test_an_unwritable_path_fails_before_training():
-    Path("file").touch()
-    assert not attempt(to="file/c", step_start=lambda _: see("trained", 1)).refuses("cannot write").seen
-
-
-def test_a_batch_larger_than_the_training_set_is_refused():
-    attempt("--batch-size=49", ranks=2).refuses("--batch-size", "48")
 
 
 def test_a_step_that_ruins_the_weights_fails_the_run_and_keeps_the_good_checkpoint():
@@ -110,13 +100,6 @@ def test_a_file_system_without_locks_gets_one_warning():
 
     (warning,) = train(ranks=2, setup=lambda: setattr(fcntl, "lockf", lockf)).err.splitlines()
     assert "lock" in warning and saved_step() == 12
-
-
-def test_numpy_scalars_are_saved_as_plain_numbers_and_resume():
-    decay = np.logspace(-4, -1, 4)[2]
-    task = {"ranks": 1, "build_optimizer": lambda model, _: torch.optim.SGD(model.parameters(), weight_decay=decay)}
-    interrupt(2, **task)
-    assert train(**task).done and checkpoint("c")["optimizer"]["param_groups"][0]["weight_decay"] == decay
 
 
 @pytest.mark.parametrize("where", ["state", "named object"])

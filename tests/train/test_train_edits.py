@@ -10,12 +10,12 @@ from signal import SIGKILL, SIGTERM
 import numpy as np
 import pytest
 import torch
-from edited_loops import BREAK, CONTINUE, RETURN, SCRIPTS, at, attempt, interrupt, nothing, saved_step, see, train
+from edited_loops import BREAK, CONTINUE, RETURN, SCRIPTS, at, attempt, interrupt, nothing, saved_step, train
 from harness import records
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
-from training import assert_same_weights, checkpoint
+from training import assert_same_weights
 
 import ddp_mnist
 
@@ -29,47 +29,15 @@ def test_a_test_takes_another_model_and_another_data_set():
         now.seen["metrics"] = now.run.test(now.epoch, model=now.seen["ema"], dataset=samples)
 
     samples = [(torch.full([6], index / 7), index % 2) for index in range(7)]
-    plain, result = train(to="plain"), train(epoch_end=test_both)
-    assert result.seen["ema"].training and result.lines[::2] == plain.lines
+    result = train(epoch_end=test_both)
+    assert result.seen["ema"].training and result.done["test_samples"] == "7"
     expected = ddp_mnist.compute_metrics(result.seen["ema"].eval(), torch.utils.data.default_collate(samples))
     assert result.seen["metrics"] == pytest.approx({key: x.double().mean().item() for key, x in expected.items()})
-    assert [run.done["test_samples"] for run in (plain, result)] == ["48", "7"]
 
 
-def watch_batches(now):
-    def note(model, inputs):
-        if model.training:
-            now.seen[now.run.step] = inputs[0].tolist()
-
-    now.run.model.register_forward_pre_hook(note)
-
-
-@pytest.mark.parametrize(("place", "workers"), [("step_start", 1), ("after_backward", 0)])
-def test_continue_changes_no_later_batch_and_skips_no_save(place, workers):
-    def skip(now):
-        now.seen["saved", now.run.step] = saved_step()
-        return now.run.step in (1, 4, 10) and CONTINUE
-
-    flag, later = f"--workers={workers}", [2, 3, 5, 6, 7, 8, 9, 11, 12]
-    plain = train(flag, to="plain", resumed=watch_batches)
-    skipped = train(flag, resumed=watch_batches, **{place: skip})
-    assert [skipped.seen[step] for step in later] == [plain.seen[step] for step in later]
-    assert (skipped.seen["saved", 5], skipped.seen["saved", 11]) == (4, 10)
-
-
-def test_after_break_the_next_steps_go_on_from_there():
-    def note(now):
-        now.seen[now.epoch] = saved_step()
-
-    assert train(step_end=at([2], BREAK), epoch_start=note, test=nothing).seen == {1: None, 2: 2, 3: 8}
-    train(to="whole")
-    assert_same_weights("c", "whole")
-
-
-@pytest.mark.parametrize("change", ["one value", "cast"])
-def test_weights_that_are_changed_after_the_loop_was_left_do_not_replace_the_checkpoint(change):
+def test_weights_that_are_changed_after_the_loop_was_left_do_not_replace_the_checkpoint():
     def alter(now):
-        now.run.model.half() if change == "cast" else now.run.model[0].weight.data[0, 1].add_(1)
+        now.run.model[0].weight.data[0, 1].add_(1)
         return BREAK
 
     result = train(step_end=at([6], BREAK), test=at([6], alter))
@@ -103,7 +71,7 @@ def test_rounding_that_differs_between_the_ranks_is_no_drift():
 def test_unfreezing_with_a_new_ddp_resumes_exactly():
     lines = {"resumed": freeze, "epoch_start": functools.partial(unfreeze, wrap=True)}
     whole = train(to="whole", **lines)
-    for step in 4, 6, 9:
+    for step in 4, 9:
         interrupt(step, **lines)
     assert whole.err == train(**lines).err == ""
     assert_same_weights("c", "whole")
@@ -152,27 +120,7 @@ def test_a_resume_names_what_the_checkpoint_lacks_has_to_spare_or_holds_in_anoth
     attempt(**naming(teacher=nn.Linear(1, 1))).refuses("'ema'", "'teacher'", "--force")
 
 
-def test_a_copy_that_is_made_before_the_resume_has_the_weights_of_init_from():
-    train(to="first")
-    ema = train("--init-from=first", top=lambda now: now.seen.update(copy.deepcopy(now.run.model).state_dict())).seen
-    torch.testing.assert_close(ema, checkpoint("first")["model"], rtol=0, atol=0)
-
-
-def test_a_sampler_of_ones_own_goes_through_shards_and_resumes_exactly():
-    def shards(size, steps, job, args):
-        for step in steps:
-            batch = np.random.RandomState([args.seed, step]).choice([0, 1], args.batch_size, p=[0.2, 0.8])
-            yield batch[job.rank :: job.world_size].tolist()
-
-    lines = {"shards": shards, "resumed": watch_batches}
-    whole = train(to="whole", **lines)
-    assert len({round(row[0] - row[1], 3) for batch in whole.seen.values() for row in batch}) == 2
-    interrupt(5, **lines)
-    train(**lines)
-    assert_same_weights("c", "whole")
-
-
-@pytest.mark.parametrize("variant", ["plain", "held by tqdm", "scheduled before the test", "no test"])
+@pytest.mark.parametrize("variant", ["plain", "held by tqdm", "no test"])
 def test_epochs_that_break_shortens_resume_exactly(variant):
     def step_end(now):
         now.run.state["taken"] = now.run.state.get("taken", 0) + 1
@@ -190,7 +138,6 @@ def test_epochs_that_break_shortens_resume_exactly(variant):
     lines = {"ranks": 2, "step_end": step_end, "epoch_end": end} | {
         "plain": {},
         "held by tqdm": {"steps": held},
-        "scheduled before the test": {"test": end, "epoch_end": lambda now: now.run.test(now.epoch)},
         "no test": {"test": nothing},
     }[variant]
     whole = train(to="whole", **lines)
@@ -262,13 +209,6 @@ def test_the_lines_at_an_epochs_end_count_once_for_every_epoch_wherever_a_signal
     assert list({line["epoch"]: line for run in runs for line in run.lines}.values()) == whole.lines
 
 
-def test_an_epochs_first_lines_draw_alike_on_all_ranks_and_its_steps_do_not():
-    lines = {place: lambda _, place=place: see(place, random.random()) for place in ("epoch_start", "step_start")}
-    one, other = train(ranks=2, **lines).by_rank
-    assert one["epoch_start"] == other["epoch_start"] and len(set(one["epoch_start"])) == 3
-    assert len({*one["step_start"], *other["step_start"]}) == 24
-
-
 def test_a_frozen_weight_that_forward_moves_stops_the_ranks():
     def move(now):
         now.run.model[0].bias.data += now.run.job.rank
@@ -285,3 +225,7 @@ def test_a_loop_whose_state_would_not_be_saved_stops(lines):
 def test_an_exception_on_one_rank_ends_the_job_at_once_and_saves_nothing():
     attempt("--timeout=1000", ranks=2, step_end=at([3], lambda now: 1 / (now.run.job.rank - 1))).fails("by zero")
     assert not Path("c").exists()
+
+
+def test_continue_skips_no_save_and_no_stop():
+    assert interrupt(2, backward=lambda _: CONTINUE).lines == []

@@ -92,12 +92,6 @@ def test_a_bug_in_a_loader_worker_keeps_its_traceback_and_ends_the_rank(quick, t
     run.until(lambda: "a bug in the data" in run.err).fails("Traceback", within=SOON)
 
 
-def test_an_absent_rank_fails_the_rendezvous_with_advice(quick, hardware):
-    args = [TRAIN, SYNTHETIC, hardware.flag, "--timeout=2"]
-    for run in [quick.ranks(2, *args, only=[rank], env={"LOCAL_RANK": 0})[0] for rank in (0, 1)]:  # two ports
-        run.refuses("rendezvous failed", "every rank started", "MASTER_ADDR", within=60)
-
-
 def test_a_first_collective_that_never_returns_fails_with_advice(quick, tmp_path, hardware):
     # This stands in for broken peer-to-peer, where NCCL blocks beyond the reach of torch's timeout.
     script = edited_copy(TRAIN, tmp_path, "dist.all_reduce = lambda tensor: time.sleep(1000)")

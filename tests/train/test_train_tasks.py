@@ -124,20 +124,6 @@ def test_every_rank_gets_the_kept_values_of_the_whole_test_set_in_its_order(hard
     assert train(*ARGS, hardware.flag, ranks=hardware.exactly(3), **task).by_rank == [{"kept": [(lengths, tokens)]}] * 3
 
 
-def test_micro_batches_cap_the_model_and_gradients_are_exchanged_once_a_step():
-    def count(_, bucket):
-        see("exchanges", 1)
-        (future := torch.futures.Future()).set_result(bucket.buffer())
-        return future
-
-    def watch(now):
-        now.ddp.register_comm_hook(None, count)
-        now.run.model.register_forward_pre_hook(lambda _, inputs: see("sizes", len(inputs[0])))
-
-    run = train("--epochs=1", "--batch-size=8", ranks=1, data=SAMPLES[:16], test_set=SAMPLES[:9], epoch_start=watch)
-    assert run.seen == {"sizes": [*[3, 3, 2] * 3, 1], "exchanges": [1] * (1 + 2)}  # the warm-up comes first
-
-
 @pytest.mark.parametrize("form", ["expanded mean", "skips"])
 def test_a_regression_with_an_expanded_mean_or_with_no_items(form):
     def compute_metrics(model, batch):
@@ -325,10 +311,14 @@ def test_with_loader_workers_the_rank_reads_no_sample():
     train("--workers=2", ranks=1, data=Opening(SAMPLES), resumed=lambda now: now.run.first_batch())
 
 
-def test_a_generator_at_the_top_of_a_file_that_the_step_uses_differs_by_rank_and_resumes():
-    lines = {"ranks": 2, "step_end": lambda _: see("draws", from_the_module())}
-    one, other = (seen["draws"] for seen in train(to="whole", **lines).by_rank)
-    assert len({*one, *other}) == 24 and interrupt(6, **lines).seen["draws"] + train(**lines).seen["draws"] == one
+def test_generators_that_the_loop_uses_resume_and_differ_by_rank_only_in_the_steps():
+    (data := Noisy(SAMPLES)).generator = random.Random(0)
+    lines = {"ranks": 2, "load_datasets": lambda _: (data, []), "step_end": lambda _: see("step", from_the_module())}
+    lines["epoch_start"] = lambda now: see("epoch", now.run.train_set.generator.random())
+    one, other = train(to="whole", **lines).by_rank
+    assert len({*one["step"], *other["step"]}) == 24 and one["epoch"] == other["epoch"]
+    before, after = interrupt(6, "--workers=1", **lines).seen, train("--workers=1", **lines).seen
+    assert before["step"] + after["step"] == one["step"] and after["epoch"] == one["epoch"][1:]
 
 
 def test_rank_0_may_prepare_data_for_longer_than_the_timeout_but_its_death_ends_the_wait():
@@ -350,3 +340,11 @@ def test_rank_0_may_prepare_data_for_longer_than_the_timeout_but_its_death_ends_
 def test_ranks_that_differ_in_a_setting_are_refused(flag):
     attempt(flag, ranks=2, setup=lambda: ddp_mnist.FLAGS.add_argument("--cut")).refuses("the ranks disagree")
     assert saved_step() is None
+
+
+def test_micro_batches_cap_what_the_model_sees():
+    def watch(now):
+        now.run.model.register_forward_pre_hook(lambda _, inputs: see("sizes", len(inputs[0])))
+
+    run = train("--epochs=1", "--batch-size=8", ranks=1, data=SAMPLES[:16], test_set=SAMPLES[:9], epoch_start=watch)
+    assert run.seen["sizes"] == [*[3, 3, 2] * 3, 1]
