@@ -172,6 +172,7 @@ class Item(NamedTuple):
 
     name: str
     source: Any  # a file's path as a string, or a value as a pickle
+    status: str  # a file's, from before it is read, so that any later change shows
     logged: list  # the digest and status of the input that its output was made from, if any
 
 
@@ -331,7 +332,7 @@ def items_of(task: Task, inputs: Iterable, names: set, resume: bool) -> Iterator
         is_text = task.collate and task.load is load_tensor
         is_path = isinstance(value, os.PathLike if is_text else os.PathLike | str)
         source = os.fsdecode(value) if is_path else pickled(value)  # now: it may be a reused buffer
-        yield Item(name, source, log.pop(name + task.suffix, ["", ""]))
+        yield Item(name, source, status_of(source), log.pop(name + task.suffix, ["", ""]))
 
 
 class Tally:
@@ -479,8 +480,8 @@ def prepare(path: str, device: torch.device) -> Task:
 
     def to_device(value: Any) -> Any:
         """Straight from mapped memory, the move is reported to crawl or hang on Grace machines."""
-        must_move = torch.is_tensor(value) and value.device != device
-        return value.clone().to(device) if must_move else value
+        is_there = getattr(value, "device", device) == device
+        return value if is_there else value.clone().to(device)
 
     use_device(device)
     try:
@@ -558,10 +559,12 @@ def read(task: Task, batch: list, map_loads: Callable) -> list:
 def read_one(task: Task, item: Item) -> Any:
     """The input's value, or None if its output is kept or it has failed."""
     try:
-        if keeps_output(task, item):
+        if os.path.isfile(task.output(item.name)) and record(task, item):
             return task.report("skipped")
         if isinstance(item.source, bytes):
             value = pickle.loads(item.source)
+        elif Path(item.source).is_fifo():
+            raise ValueError("it is a pipe, and reading it might never end")
         else:
             value = copied(task.load(Path(item.source)))
         return value if task.collate else map_nest(as_tensor, value)
@@ -623,6 +626,9 @@ def write(task: Task, outputs: list) -> None:
     check_manifest(task)  # two tasks may both have found the folder empty
     for item, row in outputs:
         try:
+            # Hashing is done here, where no device waits for it. The log comes first, or a kill
+            # could leave an output with the digest of an earlier input.
+            record(task, item)
             write_file(task, task.output(item.name), task.encode(row))
             task.report("written")
         except Exception as error:
@@ -704,16 +710,17 @@ def check_manifest(task: Task, force: bool = False) -> None:
         warn(f"{message} Going on, as forced.")
 
 
-def keeps_output(task: Task, item: Item) -> bool:
-    """Moves an output aside if it was made from other contents, and logs the present ones."""
-    name, source, (old_contents, old_status) = item
+def record(task: Task, item: Item) -> bool:
+    """Logs the input's digest, and says if it has a current output. A stale one moves aside."""
+    name, source, status, (old_contents, old_status) = item
     output = task.output(name)
     is_done = os.path.isfile(output) and os.path.getsize(output) > 0  # a power cut can empty a file
-    status = status_of(source)  # before the contents, so that any later change shows
     if is_done and ":" in old_status and old_status.endswith(status):
         return True  # the file is untouched, or was deleted once it was done
-    with open(source, "rb", 0) if ":" in status else io.BytesIO(os.fsencode(source)) as file:
-        contents = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    contents = ""  # for a file that has changed under us, so that the next resume redoes it
+    if status == status_of(source):
+        with open(source, "rb", 0) if ":" in status else io.BytesIO(os.fsencode(source)) as file:
+            contents = hashlib.file_digest(file, "sha256").hexdigest()[:32]
     if is_done and old_status and old_contents != contents:  # with no status, we can't compare
         stale = f"{task.out_dir}/.stale/{task.run_id}/{name}{task.suffix}"
         os.makedirs(os.path.dirname(stale), exist_ok=True)
@@ -721,7 +728,7 @@ def keeps_output(task: Task, item: Item) -> bool:
         warn(f"{name} has changed. Its old output is now {stale}.")
         is_done = False
     line = json.dumps([name + task.suffix, contents, status or "value"])
-    task.log.write(f"{line}\n".encode())  # now, so that no kill leaves an output with an old line
+    task.log.write(f"{line}\n".encode())
     return is_done
 
 
@@ -732,8 +739,6 @@ def status_of(source: Any) -> str:
     if os.path.isfile(source):
         s = os.stat(source)  # size and mtime alone would be fooled by `cp -p`
         return ":" + digest({"": [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino)]})[:16]
-    if Path(source).is_fifo():
-        raise ValueError("it is a pipe, and reading it might never end")
     return ""
 
 
@@ -1021,8 +1026,8 @@ def warn(text: str) -> None:
 
 def emit(*words: str, **fields: object) -> None:
     """One write per line, so that the lines of several processes don't interleave."""
-    pairs = [f"{key}={value}" for key, value in fields.items()]
-    sys.stdout.write(" ".join([*words, *pairs]) + "\n")
+    words += tuple(f"{key}={value}" for key, value in fields.items())
+    sys.stdout.write(" ".join(words) + "\n")
     sys.stdout.flush()
 
 
@@ -1046,8 +1051,7 @@ def run_files(args: Any, **options: Any) -> dict:
         raise Stop(
             f"no inputs in {args.inputs}. It can't be --out-dir, and needs {SUFFIXES} files."
         )
-    if len(names) < len(paths) and job.rank == 0:
-        others = {path.suffix.lower() for path in paths} - SUFFIXES
+    if others := {path.suffix.lower() for path in paths} - SUFFIXES:
         warn(f"left out {len(paths) - len(names)} file(s) with other suffixes: {others}")
     # A share depends on the name alone, since a file may arrive while the nodes list the folder.
     mine = [name for name in names if int(digest({"": name}), 16) % job.world_size == job.rank]
@@ -1128,9 +1132,8 @@ class TemplateMatcher(nn.Module):
         spread = window_sums(images**2) - window_sums(images) ** 2 / (h * w)
         # A flat window holds only rounding error. Dividing by that would give NaN or a false peak.
         flat = spread <= 1e-12 * (images**2).sum((1, 2), keepdim=True)
-        flat |= template.max() == template.min()
         scores = products / (spread * (template**2).sum()).sqrt()
-        return scores.masked_fill(flat, 0).clamp(-1, 1).float()
+        return scores.masked_fill(flat, 0).float()
 
 
 def centred_grey(batch: Any) -> Tensor:

@@ -43,7 +43,7 @@ def infer_table(results: Results) -> str:
 
 
 def busy(launch: Launcher, seed: int, _: Path) -> Round:
-    rng, count = np.random.default_rng(seed), 1280
+    rng, count = np.random.default_rng(seed), 1600
     (folder := launch.folder / "photos").mkdir()
     for index in range(count):
         if index < 32:  # blurred noise, which compresses about as a photo does
@@ -69,4 +69,4 @@ def busy_table(results: Results) -> str:
     return table(["Set-up", "Items/s", f"Device busy ({'ResNet-50' if GPUS else 'simulated'})", "Ours / this"], *rows)
 
 
-BENCHMARKS = {"infer": (infer, infer_table, 4), "busy": (busy, busy_table, 4)}
+BENCHMARKS = {"infer": (infer, infer_table, 4), "busy": (busy, busy_table, 3)}
