@@ -39,7 +39,6 @@ import tempfile
 import threading
 import time
 import traceback
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -209,9 +208,10 @@ def run(
     files or their plain settings have changed, and so does adding inputs to a folder. That all else
     is unchanged, such as a file that the model reads, is your word.
 
-    collate(inputs) makes one batch of a list. Row i is saved for input i, so keep the order. With
-    collate, an input may be anything that can be pickled, and a string is text unless you also give
-    `load`. Whatever in the batch has a .to() is moved to the device by it.
+    collate(inputs) makes one batch of a list. Row i is saved for input i, so keep the order. If it
+    edits the list, inputs go one by one, which is slow. With collate, an input may be anything that
+    can be pickled, and a string is text unless you also give `load`. Whatever in the batch has a
+    .to() is moved to the device by it.
     """
     job = find_job()
     if job.world_size > 1 and not already_split:
@@ -254,10 +254,11 @@ def feed(task: Task, batches: Iterable, devices: list, tally: "Tally", timeout: 
     queue: Any = context.Queue(nprocs)  # without a bound, the inputs would fill the memory
     queue._notempty = threading.Condition()  # its own stays locked if Ctrl-C hits put(), and hangs
     reports, relay = context.SimpleQueue(), context.SimpleQueue()
-    file, path = share(task)
+    _file, path = share(task)  # it lasts as long as we hold it
     # Python ends daemons at exit, even if it is interrupted before the `try` below.
-    args = path, devices, queue, reports, relay
-    workers = mp.spawn(worker, args=args, nprocs=nprocs, join=False, daemon=True).processes
+    workers = mp.spawn(
+        worker, args=(path, devices, queue, reports, relay), nprocs=nprocs, join=False, daemon=True
+    ).processes
 
     def watch() -> None:
         """Raises if a worker has failed or died."""
@@ -292,7 +293,6 @@ def feed(task: Task, batches: Iterable, devices: list, tally: "Tally", timeout: 
             process.join()
     finally:
         queue.cancel_join_thread()  # batches that nobody will take would hang our exit
-        file.close()
         for process in workers:
             process.kill()
             process.join()
@@ -345,10 +345,11 @@ class Tally:
         self.failures: dict = {}
         self.began = self.ready_at = self.heard_at = time.time()
 
-    def add(self, event: str, name: str, message: str) -> None:
-        self.counts[event] += 1
+    def add(self, event: str, name: str, message: str, count: int) -> None:
+        self.counts[event] += count
         self.heard_at = time.time()
-        self.bar.update(event in ("written", "skipped", "failed"))
+        if event in ("written", "skipped", "failed"):
+            self.bar.update(count)
         if event == "stop":
             raise Stop(message)
         if self.counts.total() == 1:  # the first worker is ready
@@ -407,8 +408,8 @@ def worker(index: int, path: str, devices: list, queue: Any, reports: Any, relay
     exit_with(mp.parent_process().pid)  # type: ignore[union-attr]
     mp.current_process().daemon = False  # a daemon may not start processes, as a DataLoader does
 
-    def report(event: str, name: str = "", message: str = "") -> None:
-        reports.put((event, name, message[:1000]))  # a kill can't tear a short message
+    def report(event: str, name: str = "", message: str = "", count: int = 1) -> None:
+        reports.put((event, name, message[:1000], count))  # a kill can't tear a short message
 
     try:
         use_own_cores(index, devices)
@@ -441,7 +442,7 @@ def worker(index: int, path: str, devices: list, queue: Any, reports: Any, relay
 def work(task: Task, queue: Any) -> None:
     """While the model runs on a batch, one thread reads the next and another writes the last."""
     reader, writer, loaders = (threads(count, task.device) for count in (1, 1, task.readers))
-    map_loads: Any = loaders.map if task.readers > 1 else map
+    map_loads = loaders.map if task.readers > 1 else map
     batches = iter(queue.get, None)  # queue.empty() is true whenever the producer lags
     versions_of_b = [(tensor, tensor._version) for tensor in tensors_in(task.b)]  # no public name
 
@@ -563,10 +564,10 @@ def read_one(task: Task, item: Item) -> Any:
             return task.report("skipped")
         if isinstance(item.source, bytes):
             value = pickle.loads(item.source)
-        elif Path(item.source).is_fifo():
+        elif (path := Path(item.source)).is_fifo():
             raise ValueError("it is a pipe, and reading it might never end")
         else:
-            value = copied(task.load(Path(item.source)))
+            value = copied(task.load(path))
         return value if task.collate else map_nest(as_tensor, value)
     except Exception as error:
         return task.report("failed", item.name, f"cannot read it: {reason(error)}")
@@ -582,9 +583,7 @@ def collated(task: Task, values: tuple) -> Any:
     except Exception as error:
         return Unsuitable(f"collate failed: {reason(error)}")
     if len(values) > 1 and list(map(id, given)) != list(map(id, values)):
-        # If it has sorted the list, the rows would get the wrong names.
-        warnings.warn("collate edits its list, so inputs go one by one, slowly.")  # noqa: B028
-        return Unsuitable()
+        return Unsuitable()  # if it has sorted the list, the rows would get the wrong names
     return a
 
 
@@ -624,17 +623,19 @@ def rows_of(output: Any, count: int) -> list:
 
 def write(task: Task, outputs: list) -> None:
     check_manifest(task)  # two tasks may both have found the folder empty
+    written = 0
     for item, row in outputs:
         try:
             # Hashing is done here, where no device waits for it. The log comes first, or a kill
             # could leave an output with the digest of an earlier input.
             record(task, item)
             write_file(task, task.output(item.name), task.encode(row))
-            task.report("written")
+            written += 1
         except Exception as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):  # all would fail
                 raise Stop(f"cannot write to {task.out_dir}: {error}") from None
             task.report("failed", item.name, f"cannot save it: {reason(error)}")
+    task.report("written", count=written)
 
 
 def use_device(device: torch.device) -> None:
@@ -754,7 +755,8 @@ def read_log(folder: Path) -> dict:
 
 def write_file(task: Task, path: str, data: bytes) -> None:
     """Whenever the process dies, `path` is whole or absent. fsync would cost too much here."""
-    os.makedirs(folder := os.path.dirname(path), exist_ok=True)
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        os.makedirs(folder, exist_ok=True)
     temporary = f"{folder}/.{task.run_id}-{os.getpid()}.tmp"
     Path(temporary).write_bytes(data)
     os.replace(temporary, path)
@@ -948,7 +950,7 @@ def as_tensor(value: Any) -> Tensor:
 def copy_to_cpu(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
-    return value.copy() if isinstance(value, np.ndarray | np.void | bytearray) else value
+    return value.copy() if isinstance(value, np.ndarray | bytearray) else value
 
 
 def copied(nest: Any) -> Any:
@@ -964,7 +966,7 @@ def moved(nest: Any, device: torch.device) -> Any:
         result = value.to(device) if has_to(value) else None
         return value if result is None else result  # a .to() of your own may work in place
 
-    return map_nest(move, nest, is_leaf=has_to)
+    return map_nest(move, nest, has_to)
 
 
 def pickled(value: Any) -> bytes:
@@ -1084,7 +1086,7 @@ def main() -> None:
     add("--readers", type=at_least(1), default=1, help="threads of a worker that load at once")
     add("--nprocs", type=at_least(1), help="workers; unset: one per GPU, or 2 (1 under a launcher)")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if any")
-    add("--seed", type=at_least(0), default=0, help="for initial weights, noise and the demo")
+    add("--seed", type=int, default=0, help="for initial weights, noise and the demo")
     add("--timeout", type=float, default=120, help="idle seconds before a stack dump")
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # from torch.distributed.launch
     args = parser.parse_args()
@@ -1140,7 +1142,8 @@ def centred_grey(batch: Any) -> Tensor:
     if getattr(batch, "ndim", 0) not in (3, 4) or not batch.isfinite().all():
         raise Unsuitable("it, or the template, is no image of finite numbers")
     grey = batch.double()  # in float32, the running sums would drown faint detail
-    grey = grey.mean(1) if grey.ndim == 4 else grey
+    if grey.ndim == 4:
+        grey = grey.mean(1)
     return grey - grey.mean((1, 2), keepdim=True)
 
 
@@ -1159,7 +1162,7 @@ def run_demo(args: Any, **options: Any) -> dict:
     b = torch.rand(16, 16, generator=torch.Generator().manual_seed(args.seed))
     inputs = ((f"image{i:06}", planted(b, args.seed, i)[0]) for i in indices)
     options["resume"] = True  # these inputs are generated, so the demo can always be run again
-    counts = run(inputs, b, args.out_dir, total=len(indices), already_split=False, **options)
+    counts = run(inputs, b, args.out_dir, total=args.num_inputs, already_split=False, **options)
     counts["found"] = sum(
         int(torch.load(f"{args.out_dir}/image{i:06}.pt").argmax() == planted(b, args.seed, i)[1])
         for i in indices[job.rank :: job.world_size]
