@@ -47,6 +47,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
 from operator import attrgetter, itemgetter
+from os.path import dirname, getsize, isdir, isfile, normpath
 from pathlib import Path
 from queue import Full
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -74,8 +75,9 @@ OUTPUT_SUFFIX = ".pt"
 def build_model() -> nn.Module:
     """Each worker calls this, and then model(a, b), or model(a) if b is None.
 
-    `a` is a batch of inputs of one shape, on the device. Return one row for each input, or a list
-    with a dict or a string for each. Raise Unsuitable to reject an input; other errors end the run.
+    `a` is a batch on the device: inputs of one shape, stacked, unless you give run() a `collate`.
+    Return one row for each input, or a list with a dict or a string for each. Raise Unsuitable to
+    reject an input; other errors end the run.
 
     All of it runs in eval mode, so Monte Carlo dropout must switch itself on in forward. To take
     gradients, work on a.clone() inside `with torch.inference_mode(False), torch.enable_grad()`.
@@ -176,14 +178,14 @@ class Item(NamedTuple):
 
 
 def run(
-    inputs: Iterable,  # each is a name, with an input or the path of one
+    inputs: Iterable,  # pairs: (name, an input or the path of one)
     b: Any,
     out_dir: Path | str,
     *,
     model: nn.Module | Callable | None = None,  # default: build_model
     load: Callable | None = None,  # default: load_tensor
     collate: Callable | None = None,  # default: stack inputs of one shape
-    encode: Callable | None = None,  # default: encode_output
+    encode: Callable | None = None,  # an output as bytes. Default: encode_output
     suffix: str | None = None,  # default: OUTPUT_SUFFIX
     nprocs: int | None = None,  # default: a worker for each GPU, or 2 on the CPU
     batch_size: int = 8,
@@ -198,20 +200,26 @@ def run(
 ) -> dict:
     """Write out_dir/<name><suffix> for each (name, input or path). Raises Stop if any is missing.
 
+        run([(path.name, path) for path in paths], b, "outputs", model=model)
+
     Workers are new processes that import your file. So call this under `if __name__ == "__main__"`,
     define what you pass at the top level, and give it its settings with functools.partial. They
     share one copy of b, and of the weights if `model` is a module. If it is a function, each builds
     its own. Each call of the model is seeded by `seed` and the names of its inputs.
 
-    An input that already has an output stops the run, unless you resume. A resume keeps the outputs
-    of inputs whose contents are the same. It also stops if b, the seed, the weights, your Python
-    files or their plain settings have changed, and so does adding inputs to a folder. That all else
-    is unchanged, such as a file that the model reads, is your word.
+    An input that already has an output stops the run, unless you resume. A resume redoes inputs
+    whose contents have changed, but doesn't look inside one that is a folder.
+
+    A folder holds one task, so a run that resumes or adds to it first compares b, the seed, the
+    weights, your Python files, and the numbers and strings in your partials, your globals and your
+    layers' public attributes. It sees nothing else: no other array, no setting of a library's
+    layer, and no file that the model reads. After changing such a thing, give a new folder.
 
     collate(inputs) makes one batch of a list. Row i is saved for input i, so keep the order. If it
-    edits the list, inputs go one by one, which is slow. With collate, an input may be anything that
-    can be pickled, and a string is text unless you also give `load`. Whatever in the batch has a
-    .to() is moved to the device by it.
+    changes the list itself, as by sorting it, the inputs are run one by one, which is slow. With
+    collate, an input may be anything that can be pickled. A string is then passed on as text, but
+    if you also give `load`, it is a path for that. Whatever has a .to() is moved to the device.
+    To trim the padding from each output, let the model return a list of dicts.
     """
     job = find_job()
     if job.world_size > 1 and not already_split:
@@ -242,7 +250,7 @@ def run(
     with tqdm(total=total, disable=job.rank > 0 or None, leave=False) as bar:
         tally = Tally(bar)
         items = items_of(task, inputs, tally.names, resume or force or is_told_to_resume())
-        batches = iter(lambda: list(itertools.islice(items, batch_size)), [])
+        batches = iter(lambda: list(itertools.islice(items, batch_size or 1)), [])
         feed(task, batches, devices, tally, timeout)
     return tally.result(task)
 
@@ -320,11 +328,11 @@ def share(task: Task) -> tuple:
 def items_of(task: Task, inputs: Iterable, names: set, resume: bool) -> Iterator:
     log = read_log(task.out_dir) if resume else {}
     for name, value in inputs:
-        name = os.path.normpath(str(name))
+        name = normpath(str(name))
         if name in names or name.split(os.sep)[0] in ("", ".."):
             raise Stop(f"the input name {name!r} is repeated, or leads out of the output folder.")
         names.add(name)
-        if not resume and os.path.isfile(task.output(name)):
+        if not resume and isfile(task.output(name)):
             raise Stop(
                 f"{task.output(name)} exists. To keep the outputs and do the rest, set RESUME=1"
                 f" (or --resume, resume=True). {HOW_TO_START_ANEW}"
@@ -360,7 +368,7 @@ class Tally:
 
     def result(self, task: Task) -> dict:
         for name in self.names:  # count the files themselves: what workers believe is no proof
-            if not os.path.isfile(task.output(name)):
+            if not isfile(task.output(name)):
                 self.failures.setdefault(name, "its output is missing")
         counts = {
             "written": self.counts["written"],
@@ -390,8 +398,8 @@ HOW_TO_REACH_WORKERS = (
     " TorchScript, give model= a function that builds it."
 )
 HOW_TO_PASS_SETTINGS = (
-    "Workers import your file anew, so they miss what you set at run time, and repeat what differs"
-    " in each import. Pass it with functools.partial, or set it at the top of the file."
+    "Workers import your file anew, so they miss what you set at run time, and get a time or a"
+    " random value of their own. Pass it with functools.partial, or set it at the top of the file."
 )
 HOW_TO_START_ANEW = "To redo all, give another folder or delete this one."
 
@@ -469,6 +477,8 @@ def work(task: Task, queue: Any) -> None:
         writing = writer.submit(write, task, outputs)
     writing.result()
     if digest_of_b(task.b) != task.manifest["b"]:  # a write through .data or NumPy has no version
+        # Some outputs are wrong already, so let no resume take them for done.
+        write_file(task, f"{task.out_dir}/{MANIFEST}", b'{"b": "overwritten"}')
         raise Stop(WROTE_TO_B)
 
 
@@ -560,7 +570,7 @@ def read(task: Task, batch: list, map_loads: Callable) -> list:
 def read_one(task: Task, item: Item) -> Any:
     """The input's value, or None if its output is kept or it has failed."""
     try:
-        if os.path.isfile(task.output(item.name)) and record(task, item):
+        if isfile(task.output(item.name)) and record(task, item):
             return task.report("skipped")
         if isinstance(item.source, bytes):
             value = pickle.loads(item.source)
@@ -707,15 +717,15 @@ def check_manifest(task: Task, force: bool = False) -> None:
     if changed := [key for key, ours in task.manifest.items() if theirs.get(key, ours) != ours]:
         message = f"{task.out_dir} was made with different {', '.join(changed)}."
         if not force:
-            raise Stop(f"{message} To go on, give --force (force=True). {HOW_TO_START_ANEW}")
-        warn(f"{message} Going on, as forced.")
+            raise Stop(f"{message} --force (force=True) keeps its outputs. {HOW_TO_START_ANEW}")
+        warn(f"{message} Its outputs are kept, as forced.")
 
 
 def record(task: Task, item: Item) -> bool:
     """Logs the input's digest, and says if it has a current output. A stale one moves aside."""
     name, source, status, (old_contents, old_status) = item
     output = task.output(name)
-    is_done = os.path.isfile(output) and os.path.getsize(output) > 0  # a power cut can empty a file
+    is_done = isfile(output) and getsize(output) > 0  # a power cut can empty a file
     if is_done and ":" in old_status and old_status.endswith(status):
         return True  # the file is untouched, or was deleted once it was done
     contents = ""  # for a file that has changed under us, so that the next resume redoes it
@@ -724,7 +734,7 @@ def record(task: Task, item: Item) -> bool:
             contents = hashlib.file_digest(file, "sha256").hexdigest()[:32]
     if is_done and old_status and old_contents != contents:  # with no status, we can't compare
         stale = f"{task.out_dir}/.stale/{task.run_id}/{name}{task.suffix}"
-        os.makedirs(os.path.dirname(stale), exist_ok=True)
+        os.makedirs(dirname(stale), exist_ok=True)
         os.replace(output, stale)
         warn(f"{name} has changed. Its old output is now {stale}.")
         is_done = False
@@ -737,7 +747,7 @@ def status_of(source: Any) -> str:
     """While a file's status lasts, it need not be read. A folder or a key for `load` has none."""
     if isinstance(source, bytes):
         return "value"
-    if os.path.isfile(source):
+    if isfile(source):
         s = os.stat(source)  # size and mtime alone would be fooled by `cp -p`
         return ":" + digest({"": [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino)]})[:16]
     return ""
@@ -755,7 +765,7 @@ def read_log(folder: Path) -> dict:
 
 def write_file(task: Task, path: str, data: bytes) -> None:
     """Whenever the process dies, `path` is whole or absent. fsync would cost too much here."""
-    if not os.path.isdir(folder := os.path.dirname(path)):
+    if not isdir(folder := dirname(path)):
         os.makedirs(folder, exist_ok=True)
     temporary = f"{folder}/.{task.run_id}-{os.getpid()}.tmp"
     Path(temporary).write_bytes(data)
@@ -820,8 +830,8 @@ def settings_digest(root: Any, exact: bool = False) -> str:
     seen = set()
 
     def plain(value: Any) -> Any:
-        if isinstance(value, (*SCALARS, Path, Enum)):
-            return os.path.normpath(str(value))  # in a worker, __file__ has been through this
+        if isinstance(value, (*SCALARS, np.generic, Path, Enum)):
+            return normpath(str(value))  # in a worker, __file__ has been through this
         if isinstance(value, Tensor | np.ndarray):
             return exact and hashlib.sha256(pickled(value)).digest()
         if isinstance(value, list | tuple):
@@ -1134,6 +1144,7 @@ class TemplateMatcher(nn.Module):
         spread = window_sums(images**2) - window_sums(images) ** 2 / (h * w)
         # A flat window holds only rounding error. Dividing by that would give NaN or a false peak.
         flat = spread <= 1e-12 * (images**2).sum((1, 2), keepdim=True)
+        flat |= template.max() == template.min()
         scores = products / (spread * (template**2).sum()).sqrt()
         return scores.masked_fill(flat, 0).float()
 

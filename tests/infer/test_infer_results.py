@@ -261,6 +261,7 @@ def test_a_model_that_writes_to_b_fails_the_run(task, write, most):
     main = "go(numbers(), Model, {'x': torch.ones(1)}, batch_size=1)"
     task(main, f"if a == 3: {write}\nreturn a * b['x']").refuses("wrote to b")
     assert len(outputs()) <= most
+    task(main, f"if a == 3: {write}\nreturn a * b['x']", RESUME=1).refuses()
 
 
 @pytest.mark.parametrize("b", ["torch.eye(2).to_sparse()", "torch.tensor([1j]).conj()", "{'x': {1}}"])

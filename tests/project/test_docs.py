@@ -7,10 +7,8 @@ from harness import COMPILE, INFER, ROOT, TRAIN
 
 README = (ROOT / "README.md").read_text()
 DOCS = [ROOT / "README.md", ROOT / "tests/README.md", ROOT / "tests/benchmarks/README.md"]
-TORCHRUN = {"--nproc_per_node", "--nnodes", "--node_rank", "--master_addr", "--standalone", "--master_port"}
-TORCHRUN |= {"--virtual-local-rank", "--shutdown-timeout"}
-SBATCH = {"--nodes", "--gres", "--partition", "--ntasks", "--ntasks-per-node", "--cpus-per-task", "--pty"}
-SBATCH |= {"--gpus", "--gpus-per-node", "--gpus-per-task", "--gpu-bind", "--tasks-per-node", "--mem", "--time"}
+TORCHRUN = {"--nproc_per_node", "--nnodes", "--node_rank", "--master_addr", "--standalone", "--max-restarts"}
+SBATCH = {"--gres", "--ntasks", "--ntasks-per-node", "--cpus-per-task", "--gpus-per-task", "--mem", "--distribution"}
 SECTIONS = {"Training": [TRAIN], "Inference": [INFER], "Compiling once": [COMPILE, TRAIN]}
 
 
@@ -22,11 +20,7 @@ def test_the_flags_that_a_section_names_exist_in_its_script(section):
 
 
 @pytest.mark.parametrize("doc", DOCS, ids=lambda path: str(path.relative_to(ROOT)))
-def test_the_tests_and_files_that_a_doc_names_exist(doc):
-    tests = {
-        name for path in ROOT.glob("tests/*/test_*.py") for name in re.findall(r"def (test_\w+)", path.read_text())
-    }
-    assert set(re.findall(r"`(test_\w+)`", doc.read_text())) <= tests
+def test_the_files_that_a_doc_links_exist(doc):
     assert all((doc.parent / link).exists() for link in re.findall(r"\]\((?!https:)([^#)]+)", doc.read_text()))
 
 

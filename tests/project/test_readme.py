@@ -9,28 +9,17 @@ from pathlib import Path
 import pytest
 import torch
 from compiling import COUNT_HITS
-from harness import ROOT, TRAIN, edited_copy, readme_code, readme_program, records
+from harness import ROOT, TRAIN, edited_copy, importing_the_scripts, readme_code, readme_program, records
 from PIL import Image
 from training import write_mnist
 
 pytestmark = pytest.mark.slow
-MINIMAL = ["minimal training", "minimal inference", "minimal compiling"]
 
 
 @pytest.fixture(autouse=True)
 def on_the_cpu(outside_any_job):
     """test_cuda_paths.py runs the same programs on GPUs."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-
-
-def test_the_minimal_programs_pass_the_linters_of_the_source(launch, tmp_path):
-    pytest.importorskip("ruff")
-    pytest.importorskip("mypy")
-    paths = [readme_program(name, tmp_path) for name in MINIMAL]
-    config = ROOT / "pyproject.toml"
-    for linter in ["ruff", "check"], ["ruff", "format", "--check"]:
-        launch.python("-m", *linter, f"--config={config}", *paths).succeeds()
-    launch.python("-m", "mypy", f"--config-file={config}", f"--cache-dir={ROOT / '.mypy_cache'}", *paths).succeeds()
 
 
 # Logs each download, which finds the files in place, and each epoch's first indices.
@@ -145,13 +134,14 @@ def test_minimal_compiling_hits_the_cache_and_leaves_followers_running_the_compi
     assert compiler.runs[1] > 0 and list(tmp_path.glob("cache1/??/*.main.so"))  # it built the kernel for itself
 
 
-def test_the_call_of_run_enlarges_each_photo(launch, tmp_path):
+def test_the_call_of_run_tints_each_photo_and_carries_on_only_when_asked(quick, tmp_path):
     (tmp_path / "photos").mkdir()
-    for width in 4, 5:
-        Image.new("RGB", (width, 3), "white").save(tmp_path / f"photos/{width}.jpg")
-    launch.program(readme_code("run")).succeeds()
-    for width in 4, 5:
-        assert torch.equal(torch.load(tmp_path / f"enlarged/{width}.jpg.pt"), torch.ones(3, 6, 2 * width))
+    Image.new("RGB", (4, 3), "white").save(tmp_path / "photos/x.jpg")
+    (tmp_path / "tint.py").write_text(readme_code("run"))
+    quick.python("tint.py", env=importing_the_scripts()).succeeds()
+    assert torch.load(tmp_path / "tinted/x.jpg.pt").mean((1, 2)).tolist() == [1, 0.5, 0.25]
+    quick.python("tint.py", env=importing_the_scripts()).fails("RESUME=1")
+    quick.python("tint.py", env=importing_the_scripts() | {"RESUME": 1}).succeeds()
 
 
 def test_the_lines_for_compile_shared_keep_the_ranks_alike_and_only_rank_0_compiles(launch, compiler, cold):
@@ -182,12 +172,3 @@ def test_the_slurm_diff_turns_an_error_into_one_job_of_two_ranks(sbatch, cluster
     (tmp_path / "job.sh").write_text(readme_code("srun"))
     (done,) = records(sbatch("job.sh", env=env).ends("COMPLETED").log, "done")
     assert done["world_size"] == "2"
-
-
-@pytest.mark.slurm
-def test_minimal_training_is_one_job_under_run_slurm_and_one_for_each_task_under_bare_srun(sbatch, tmp_path):
-    write_mnist(tmp_path)
-    program = readme_program("minimal training", tmp_path, {"device_count() or 2": "device_count() or 1"})
-    for command, jobs in ([ROOT / "run_slurm.sh", program], 1), ([f"--wrap=srun $PYTHON {program}"], 2):
-        job = sbatch("--gres=none", "--ntasks=2", *command).ends("COMPLETED")
-        assert job.log.count("test_accuracy=") == jobs

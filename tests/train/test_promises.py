@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from collections import UserDict
 
 import pytest
 import torch
@@ -98,7 +99,7 @@ def test_a_batchs_own_to_need_not_take_non_blocking_or_return_anything():
             self.append(device)
 
     def compute_metrics(model, batch):
-        assert batch.pop() == torch.device("cpu")
-        return SCRIPTS.compute_metrics(model, batch)
+        assert batch["x"].pop() == torch.device("cpu")
+        return SCRIPTS.compute_metrics(model, batch["x"])
 
-    train(ranks=1, collate=lambda batch: Points(SCRIPTS.collate(batch)), compute_metrics=compute_metrics)
+    train(ranks=1, collate=lambda batch: UserDict(x=Points(SCRIPTS.collate(batch))), compute_metrics=compute_metrics)

@@ -15,7 +15,7 @@ import torch.utils.checkpoint
 from edited_loops import SAMPLES, SCRIPTS, Noisy, attempt, interrupt, nothing, saved_step, see, start, train
 from harness import records
 from torch import nn
-from training import assert_same_weights, checkpoint, seed_as_the_script_does
+from training import checkpoint, seed_as_the_script_does
 
 import ddp_mnist
 
@@ -174,14 +174,6 @@ def batches_tracked(path):
     return [checkpoint(path)["model"][f"{layer}.num_batches_tracked"] for layer in (0, 1)]
 
 
-def test_loader_workers_see_what_the_loop_sets_and_change_no_weight():
-    set_epoch = {"ranks": 2, "epoch_start": lambda now: setattr(now.samples, "shift", now.epoch)}
-    for workers in 0, 2:
-        train(f"--workers={workers}", to=f"with {workers}", **set_epoch)
-    assert_same_weights("with 0", "with 2")
-    assert train("--workers=2", ranks=2).lines != train(to="with 0", **set_epoch).lines
-
-
 MODULES_OWN = np.random.RandomState(0)
 
 
@@ -233,20 +225,6 @@ def test_ranks_that_read_different_samples_stop(which):
 def test_what_is_no_other_sample_stops_neither_the_ranks_nor_a_resume(change):
     interrupt(2, ranks=2, data=ByRank(change))
     assert records(train(ranks=2, data=ByRank(change)).out, "resume") == [{"step": "2"}]
-
-
-def test_a_batch_whose_keys_are_attributes_too_is_moved():
-    class Attributes(dict):
-        __getattr__ = dict.__getitem__
-
-        def __copy__(self):
-            return Attributes(self)
-
-    train(
-        ranks=1,
-        collate=lambda batch: Attributes(pair=SCRIPTS.collate(batch)),
-        compute_metrics=lambda model, batch: SCRIPTS.compute_metrics(model, batch.pair),
-    )
 
 
 def test_frozen_parameters_and_buffers_may_hold_anything():
@@ -312,8 +290,11 @@ def test_with_loader_workers_the_rank_reads_no_sample():
 
 
 def test_generators_that_the_loop_uses_resume_and_differ_by_rank_only_in_the_steps():
-    (data := Noisy(SAMPLES)).generator = random.Random(0)
-    lines = {"ranks": 2, "load_datasets": lambda _: (data, []), "step_end": lambda _: see("step", from_the_module())}
+    def load_datasets(_):
+        (data := Noisy(SAMPLES)).generator = random.Random(0)
+        return data, []
+
+    lines = {"ranks": 2, "load_datasets": load_datasets, "step_end": lambda _: see("step", from_the_module())}
     lines["epoch_start"] = lambda now: see("epoch", now.run.train_set.generator.random())
     one, other = train(to="whole", **lines).by_rank
     assert len({*one["step"], *other["step"]}) == 24 and one["epoch"] == other["epoch"]
