@@ -113,7 +113,7 @@ return helper.scale(a) * START
     "main": """
 env = os.getenv
 model, b = partial(build, env("BUILDER")), {"text": env("B")}
-go(numbers(), model, b, encode=partial(encode, digits=env("PARTIAL")), seed=int(env("SEED", 0)))
+go(numbers(), model, b, encode=partial(encode, digits=np.float32(env("PARTIAL", 0))), seed=int(env("SEED", 0)))
 """,
 }
 HELPER = "import os, time\nLIMIT, LOADED = os.getenv('HELPERS'), time.time()\ndef scale(a):\n    return a\n"
