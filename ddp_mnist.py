@@ -1239,7 +1239,7 @@ def spawn_ranks(world_size: int, args: Namespace) -> None:
             while not ranks.join(grace_period=3):
                 pass
         except mp.ProcessExitedException as error:
-            sys.exit(f"error: {error}")
+            sys.exit(f"the run has stopped: {error}")
 
 
 def spawned_rank(rank: int, world_size: int, url: str, args: Namespace) -> None:

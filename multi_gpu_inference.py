@@ -335,7 +335,7 @@ def items_of(task: Task, inputs: Iterable, names: set, resume: bool) -> Iterator
         if not resume and isfile(task.output(name)):
             raise Stop(
                 f"{task.output(name)} exists. To keep the outputs and do the rest, set RESUME=1"
-                f" (or --resume, resume=True). {HOW_TO_START_ANEW}"
+                f" (or resume=True in run(), or the script's --resume). {HOW_TO_START_ANEW}"
             )
         is_text = task.collate and task.load is load_tensor
         is_path = isinstance(value, os.PathLike if is_text else os.PathLike | str)
