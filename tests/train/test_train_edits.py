@@ -161,7 +161,7 @@ def test_each_rank_gets_its_own_state_back_and_what_is_alike_is_stored_once():
     interrupt(6, **lines)
     before = Path("c").read_bytes()
     assert 4e6 < len(before) < 5e6
-    attempt(ranks=2, **lines).refuses("own state", "--force")
+    attempt(ranks=2, **lines).refuses("number of ranks", "--force")
     assert train(**lines).by_rank == [{"sum": total, "mean": total} for total in (12, 24, 36)]
     Path("c").write_bytes(before)
     assert [seen["sum"] for seen in train("--force", ranks=2, **lines).by_rank] == [6 + 6, 6 + 12]

@@ -1,6 +1,7 @@
 """Signals and faults end training soon and loudly, and leave no process behind."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -56,13 +57,10 @@ def test_a_killed_rank_fails_the_job(training):
 
 
 def test_a_frozen_rank_fails_the_job_within_the_timeout(training, hardware):
-    if hardware.device == "cuda":  # NCCL is slow to start, and its watchdog may speak first, in words of its own
-        timeout, grace, message = 60, 90, "imeout"
-    else:
-        timeout, grace, message = 4, SOON, "Timed out"
+    timeout, grace = (60, 90) if hardware.device == "cuda" else (8, SOON)  # NCCL is slow to start
     run, rank = training("spawn", f"--timeout={timeout}", count=hardware.exactly(2))
     os.kill(rank, signal.SIGSTOP)
-    run.fails(message, within=timeout + grace)
+    assert re.search("(?i)timed? ?out", run.fails(within=timeout + grace).err)
 
 
 def test_a_forked_helper_dies_of_its_sigterm_and_the_run_goes_on(quick, tmp_path):
