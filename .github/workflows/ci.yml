@@ -8,7 +8,7 @@ jobs:
     timeout-minutes: 90
     strategy:
       matrix:
-        python: ["3.11", "3.14"] # the scripts look into classes and bytecode, which change
+        python: ["3.11", "3.14"]
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
